@@ -1,0 +1,62 @@
+#include "batch.h"
+
+#include <algorithm>
+
+namespace foredraft {
+namespace {
+
+constexpr size_t kMaxNodes = 1 << 20;
+
+void check(const Segment& segment, int vocabulary) {
+  require(segment.start >= 0 && segment.start <= segment.cache->capacity(),
+          "a segment starts outside its cache");
+  require(!segment.tokens.empty() && segment.tokens.size() <= segment.parents.size() &&
+              segment.parents.size() <= kMaxNodes,
+          "a segment needs at least one token, and a parent for each");
+  require(segment.outputs >= 0 && size_t(segment.outputs) <= segment.tokens.size(),
+          "a segment cannot have more outputs than tokens");
+  for (int token : segment.tokens) {
+    require(token >= 0 && token < vocabulary, "a token lies outside the vocabulary");
+  }
+  int node = 0;
+  for (int parent : segment.parents) {
+    require(parent >= -1 && parent < node++, "a parent must come before its child");
+  }
+}
+
+}  // namespace
+
+Batch::Batch(const std::vector<Segment>& segments, int vocabulary, int context) {
+  for (const Segment& segment : segments) {
+    check(segment, vocabulary);
+    for (const Span& span : spans) {
+      require(span.cache != segment.cache.get(), "two segments of one pass share a cache");
+    }
+    const auto& parents = segment.parents;
+    const int nodes = static_cast<int>(parents.size());
+    const int count = static_cast<int>(segment.tokens.size());
+    int trunk = 0;  // The leading nodes that form a chain.
+    while (trunk < nodes && parents[trunk] == trunk - 1) ++trunk;
+
+    spans.push_back({segment.cache.get(), static_cast<int>(rows.size()), count});
+    for (int i = 0; i < count; ++i) {
+      const int node = nodes - count + i;
+      Row row{segment.tokens[i], 0, segment.start + node, 0, {}};
+      int ancestor = node;
+      for (; ancestor >= trunk; ancestor = parents[ancestor]) {
+        row.branch.push_back(segment.start + ancestor);
+      }
+      std::reverse(row.branch.begin(), row.branch.end());
+      row.run = segment.start + ancestor + 1;
+      row.position = row.run + static_cast<int>(row.branch.size()) - 1;
+      require(row.position < context, "a token lies beyond the model's context");
+      if (i >= count - segment.outputs) outputs.push_back(static_cast<int>(rows.size()));
+      rows.push_back(std::move(row));
+    }
+  }
+  for (const Segment& segment : segments) {
+    segment.cache->reserve(segment.start + static_cast<int>(segment.parents.size()));
+  }
+}
+
+}  // namespace foredraft

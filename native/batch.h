@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "cache.h"
+
+namespace foredraft {
+
+// A tree of tokens after the first `start` slots of a cache. Node i lives in slot start + i.
+struct Segment {
+  std::shared_ptr<Cache> cache;
+  int start;
+  std::vector<int> parents;  // Of every node, or -1. Earlier passes may have computed the first.
+  std::vector<int> tokens;   // Of the last nodes, which this pass computes.
+  int outputs;               // How many of the last nodes need logits.
+};
+
+// Segments laid out as the rows of one pass.
+struct Batch {
+  struct Row {
+    int token, position, slot;
+    int run;                  // It sees this many leading slots,
+    std::vector<int> branch;  // and then these.
+  };
+  struct Span {
+    Cache* cache;
+    int first, count;
+  };
+
+  // Checks the segments against the model's limits, and makes room in their caches.
+  Batch(const std::vector<Segment>& segments, int vocabulary, int context);
+
+  std::vector<Row> rows;
+  std::vector<Span> spans;
+  std::vector<int> outputs;  // Rows, ascending.
+};
+
+}  // namespace foredraft

@@ -1,0 +1,151 @@
+// The module foredraft._native. Whatever Python passes is checked before a kernel sees it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "roofline.h"
+
+namespace nb = nanobind;
+using namespace foredraft;
+
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Table = nb::ndarray<nb::numpy, T, nb::ndim<2>>;
+using SegmentFields =
+    std::tuple<std::shared_ptr<Cache>, int, std::vector<int>, std::vector<int>, int>;
+
+template <class T>
+Table<T> to_numpy(std::unique_ptr<T[]> data, size_t rows, size_t width) {
+  nb::capsule owner(data.get(), [](void* owned) noexcept { delete[] static_cast<T*>(owned); });
+  return Table<T>(data.release(), {rows, width}, owner);
+}
+
+template <class Work>
+Table<float> without_gil(const Work& work) {
+  Program::Result result;
+  {
+    nb::gil_scoped_release released;
+    result = work();
+  }
+  return to_numpy(std::move(result.data), result.rows, result.width);
+}
+
+void check_aligned(const Floats& floats) {
+  require(reinterpret_cast<uintptr_t>(floats.data()) % alignof(float) == 0,
+          "an array is misaligned");
+}
+
+void fill(Matrix& matrix, int first, Format format, const Bytes& rows) {
+  require(rows.shape(0) <= size_t(matrix.outputs()) &&
+              rows.shape(1) == size_t(matrix.inputs()) * bits_of(format) / 8,
+          "the rows do not fit the matrix");
+  nb::gil_scoped_release released;
+  matrix.fill(first, static_cast<int>(rows.shape(0)), format,
+              reinterpret_cast<const char*>(rows.data()));
+}
+
+Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::vector<int> panels) {
+  std::vector<Segment> segments;
+  for (auto& [cache, start, parents, tokens, outputs] : fields) {
+    segments.push_back({cache, start, std::move(parents), std::move(tokens), outputs});
+  }
+  return without_gil([&] { return program.forward(segments, std::move(panels)); });
+}
+
+Table<float> evaluate_alone(std::shared_ptr<Runtime> runtime, const Operation& operation,
+                            const std::vector<int>& tokens, const std::vector<Floats>& inputs) {
+  require(inputs.size() == operation.input_widths.size(), "wrong number of inputs");
+  std::vector<const float*> data;
+  for (const Floats& input : inputs) {
+    require(input.shape(0) == tokens.size() &&
+                input.shape(1) == size_t(operation.input_widths[data.size()]),
+            "an input has the wrong shape");
+    check_aligned(input);
+    data.push_back(input.data());
+  }
+  return without_gil([&] { return evaluate(runtime, operation, tokens, data); });
+}
+
+std::pair<Table<int32_t>, Table<float>> top_k(const Floats& logits, int k) {
+  require(k >= 1 && k <= 1024 && logits.shape(1) <= kMaxWidth && logits.shape(0) <= kMaxWidth,
+          "k or the logits' shape is out of range");
+  check_aligned(logits);
+  const size_t rows = logits.shape(0), width = logits.shape(1);
+  auto tokens = std::make_unique<int32_t[]>(rows * k);
+  auto probabilities = std::make_unique<float[]>(rows * k);
+  for (size_t row = 0; row < rows; ++row) {
+    available_kernels()[0]->top_k(logits.data() + row * width, static_cast<int>(width), k,
+                                  &tokens[row * k], &probabilities[row * k]);
+  }
+  return {to_numpy(std::move(tokens), rows, k), to_numpy(std::move(probabilities), rows, k)};
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // A model that is alive at exit is no leak.
+  m.attr("LANES") = kLanes;
+  m.attr("PAGE_SLOTS") = kPageSlots;
+
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Runtime>(m, "Runtime")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("kernels", [](const Runtime& runtime) { return runtime.kernels.name; })
+      .def_prop_ro("threads", [](const Runtime& runtime) { return runtime.pool.threads(); });
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<std::shared_ptr<Runtime>, Format, int, int, std::vector<float>>())
+      .def_static("bytes_for", &Matrix::bytes_for)
+      .def("fill", &fill);
+  nb::class_<Cache>(m, "Cache")
+      .def("gather", &Cache::gather, Unlocked())
+      .def("release_after", &Cache::release_after, Unlocked())
+      .def_prop_ro("capacity", &Cache::capacity)
+      .def_prop_ro("page_bytes", &Cache::page_bytes);
+  nb::class_<Operation>(m, "Operation").def_ro("width", &Operation::width);
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Runtime>, int>())
+      .def("add", &Program::add)
+      .def("new_cache", &Program::new_cache)
+      .def("forward", &forward);
+  nb::class_<Roofline>(m, "Roofline")
+      .def(nb::init<std::shared_ptr<Runtime>, size_t>())
+      .def("bytes_per_second", &Roofline::bytes_per_second, Unlocked())
+      .def("multiply_adds_per_second", &Roofline::multiply_adds_per_second, Unlocked());
+
+  m.def("embed_tokens", &embed_tokens);
+  m.def("add_positions", &add_positions);
+  m.def("rotary_angles", &rotary_angles);
+  m.def("normalize", &normalize);
+  m.def("linear", &linear);
+  m.def("activate", &activate);
+  m.def("attention", &attention);
+  m.def("evaluate", &evaluate_alone);
+  m.def("top_k", &top_k);
+  m.def("available_kernels", &kernel_names);
+}

@@ -1,0 +1,81 @@
+#include "cache.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace foredraft {
+namespace {
+
+template <class T>
+void copy_slot(const Head& head, int from, int to) {
+  const int padded = round_up(head.dim, kLanes);
+  const auto key = [&](int slot) {
+    return reinterpret_cast<T*>(head.pages[slot / kPageSlots] + head.keys) +
+           slot % kPageSlots / kLanes * head.dim * kLanes + slot % kLanes;
+  };
+  const auto value = [&](int slot) {
+    return reinterpret_cast<T*>(head.pages[slot / kPageSlots] + head.values) +
+           slot % kPageSlots * padded;
+  };
+  const T* source = key(from);
+  T* destination = key(to);
+  for (int i = 0; i < head.dim; ++i) destination[i * kLanes] = source[i * kLanes];
+  std::memcpy(value(to), value(from), padded * sizeof(T));
+}
+
+}  // namespace
+
+Cache::Cache(std::shared_ptr<Runtime> runtime, Format format, std::vector<LayerShape> layers)
+    : runtime_(std::move(runtime)), format_(format), layers_(std::move(layers)), offsets_{0} {
+  require(format == Format::f32 || format == Format::f16, "a cache holds f32 or f16");
+  for (const auto& layer : layers_) {
+    offsets_.push_back(offsets_.back() + layer.heads * head_bytes(layer.dim));
+  }
+}
+
+size_t Cache::head_bytes(int dim) const {
+  return size_t(kPageSlots) * (dim + round_up(dim, kLanes)) * bits_of(format_) / 8;
+}
+
+Head Cache::head(int layer, int index) const {
+  const int dim = layers_[layer].dim;
+  const size_t keys = offsets_[layer] + index * head_bytes(dim);
+  return {format_, addresses_.data(), keys, keys + size_t(kPageSlots) * dim * bits_of(format_) / 8,
+          dim};
+}
+
+void Cache::reserve(int slots) {
+  while (capacity() < slots) {
+    addresses_.resize(pages_.size() + 1);
+    pages_.emplace_back(page_bytes());
+    addresses_.back() = pages_.back().data();
+  }
+}
+
+void Cache::release_after(int slots) {
+  std::lock_guard lock(runtime_->busy);
+  require(slots >= 0, "a cache cannot be shorter than empty");
+  pages_.resize(divide_up(std::min(slots, capacity()), kPageSlots));
+}
+
+void Cache::gather(int first, const std::vector<int>& sources) {
+  std::lock_guard lock(runtime_->busy);
+  require(first >= 0, "a slot cannot be negative");
+  int least = first;
+  for (int source : sources) {
+    require(source >= least && source < capacity(), "slots must ascend and lie within the cache");
+    least = source + 1;
+  }
+  const int count = static_cast<int>(sources.size());
+  if (count == 0 || sources.back() == first + count - 1) return;
+  const auto copy = format_ == Format::f32 ? copy_slot<float> : copy_slot<uint16_t>;
+  runtime_->pool.run(static_cast<int>(layers_.size()), [&](int layer, int) {
+    for (int index = 0; index < layers_[layer].heads; ++index) {
+      for (int i = 0; i < count; ++i) {
+        if (sources[i] != first + i) copy(head(layer, index), sources[i], first + i);
+      }
+    }
+  });
+}
+
+}  // namespace foredraft

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "memory.h"
+#include "runtime.h"
+
+namespace foredraft {
+
+struct LayerShape {
+  int heads, dim;
+  bool operator==(const LayerShape& other) const {
+    return heads == other.heads && dim == other.dim;
+  }
+};
+
+// Keys and values in numbered slots. It grows a page at a time; what the slots mean is up to
+// Python.
+class Cache {
+ public:
+  Cache(std::shared_ptr<Runtime> runtime, Format format, std::vector<LayerShape> layers);
+  Cache(const Cache&) = delete;
+
+  void reserve(int slots);
+  // Frees the pages that the first `slots` do not need.
+  void release_after(int slots);
+  // Copies slot sources[i] to slot first + i. Sources ascend, from `first` on.
+  void gather(int first, const std::vector<int>& sources);
+
+  Head head(int layer, int index) const;
+  const Runtime& runtime() const { return *runtime_; }
+  const std::vector<LayerShape>& layers() const { return layers_; }
+  int capacity() const { return static_cast<int>(pages_.size()) * kPageSlots; }
+  size_t page_bytes() const { return offsets_.back(); }
+
+ private:
+  size_t head_bytes(int dim) const;
+
+  std::shared_ptr<Runtime> runtime_;
+  Format format_;
+  std::vector<LayerShape> layers_;
+  std::vector<size_t> offsets_;  // Of each layer in a page, and of the page's end.
+  std::vector<Buffer> pages_;
+  std::vector<char*> addresses_;
+};
+
+}  // namespace foredraft

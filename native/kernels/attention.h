@@ -1,0 +1,197 @@
+// Attention over a paged cache. Every sum runs in the order of positions in the text, never in
+// the order of slots, so a token gets the same bits wherever its ancestors are stored.
+#pragma once
+
+#include "simd.h"
+
+namespace foredraft {
+namespace {
+
+constexpr int kStrip = 4;  // Vectors across a tile.
+constexpr int kTileQueries = kAccumulators / kStrip;
+
+INLINE F32 load_cached(const float* from) { return load(from); }
+INLINE F32 load_cached(const uint16_t* from) { return load_f16(from); }
+
+// `out` = or += `left` times `right`. Columns of `right` come in groups of 16.
+template <class T>
+struct Strip {
+  const float* left;
+  size_t left_stride;
+  const T* right;
+  size_t step_stride, group_stride;
+  float* out;
+  size_t out_stride;
+  int steps;
+  bool accumulate;
+  intptr_t ahead;  // Bytes from `right` to what is read next.
+};
+
+template <int R, int V, class T>
+void strip_tile(const Strip<T>& s) {
+  F32 sums[R][V];
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int v = 0; v < V; ++v) {
+      sums[r][v] = s.accumulate ? load(s.out + r * s.out_stride + v * kWidth) : F32{};
+    }
+  }
+  for (int step = 0; step < s.steps; ++step) {
+    F32 columns[V];
+    UNROLL for (int v = 0; v < V; ++v) {
+      const T* at =
+          s.right + step * s.step_stride + v / kParts * s.group_stride + v % kParts * kWidth;
+      if (v % kParts == 0) prefetch(reinterpret_cast<uintptr_t>(at) + s.ahead);
+      columns[v] = load_cached(at);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      const F32 factor = splat(s.left[r * s.left_stride + step]);
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(columns[v], factor, sums[r][v]);
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int v = 0; v < V; ++v) store(s.out + r * s.out_stride + v * kWidth, sums[r][v]);
+  }
+}
+
+template <class T>
+void multiply_strip(Strip<T> s, int rows, int groups) {
+  constexpr int kGroups = kStrip / kParts;
+  for (;; groups -= kGroups) {
+    with_constant<kTileQueries>(rows, [&](auto r) {
+      with_constant<kGroups>(least(groups, kGroups), [&](auto g) {
+        strip_tile<decltype(r)::value, decltype(g)::value * kParts>(s);
+      });
+    });
+    if (groups <= kGroups) return;
+    s.right += kGroups * s.group_stride;
+    s.out += kGroups * kLanes;
+  }
+}
+
+void rotate(float* x, int dim, const float* angles) {
+  const int half = dim / 2;
+  for (int i = 0; i < half; i += kWidth) {
+    const int n = half - i;
+    const F32 a = load_some(x + i, n), b = load_some(x + half + i, n);
+    const F32 cosine = load_some(angles + i, n), sine = load_some(angles + half + i, n);
+    store_some(x + i, a * cosine - b * sine, n);
+    store_some(x + half + i, b * cosine + a * sine, n);
+  }
+}
+
+template <class T, class Narrow>
+void write_slot(const Head& head, int slot, const float* key, const float* value, Narrow narrow) {
+  char* page = head.pages[slot / kPageSlots];
+  slot %= kPageSlots;
+  T* keys =
+      reinterpret_cast<T*>(page + head.keys) + slot / kLanes * head.dim * kLanes + slot % kLanes;
+  T* values = reinterpret_cast<T*>(page + head.values) + slot * round_up(head.dim, kLanes);
+  for (int i = 0; i < head.dim; i += kWidth) {
+    const auto part = narrow(load_some(key + i, head.dim - i));
+    for (int j = 0; j < least(kWidth, head.dim - i); ++j) keys[(i + j) * kLanes] = part[j];
+    store(values + i, narrow(load_some(value + i, head.dim - i)));
+  }
+}
+
+void remember(const Head& head, int slot, float* key, const float* value, const float* angles) {
+  if (angles) rotate(key, head.dim, angles);
+  if (head.format == Format::f32) {
+    write_slot<float>(head, slot, key, value, [](F32 x) { return x; });
+  } else {
+    write_slot<uint16_t>(head, slot, key, value, [](F32 x) { return to_f16(x); });
+  }
+}
+
+// Turns a query's scores by slot into unnormalised weights by position, and returns their sum.
+float weigh(float* scores, const Query& query, float scale) {
+  for (int i = 0; i < query.branch_length; ++i) scores[query.run + i] = scores[query.branch[i]];
+  const int length = query.run + query.branch_length;
+  for (int i = length; i < round_up(length, kLanes); ++i) scores[i] = -kInfinity;
+  F32 peaks = splat(-kInfinity);
+  for (int i = 0; i < length; i += kWidth) peaks = larger(load(scores + i), peaks);
+  const float peak = largest(peaks);
+  return sum_over(length, [&](int i) {
+    const F32 weights = exponential((load(scores + i) - peak) * scale);
+    store(scores + i, weights);
+    return weights;
+  });
+}
+
+// Pages are the outer loop, so all the queries of a tree share one read of the cache.
+template <class T>
+void attend_as(const Head& head, const Query* queries, int count, int slots, float scale,
+               float* scratch) {
+  const size_t dim = head.dim, padded = round_up(head.dim, kLanes);
+  const size_t stride = round_up(slots, kPageSlots) + kLanes;
+  float* const scores = scratch;                   // [count][stride]
+  float* const vectors = scores + count * stride;  // [count][padded]
+  float* const mixed = vectors + count * padded;   // [count][padded]
+  float* const totals = mixed + count * padded;    // [count]
+  const int pages = divide_up(slots, kPageSlots);
+  const auto keys = [&](int page) {
+    return reinterpret_cast<const T*>(head.pages[page] + head.keys);
+  };
+  const auto values = [&](int slot) {
+    return reinterpret_cast<const T*>(head.pages[slot / kPageSlots] + head.values) +
+           slot % kPageSlots * padded;
+  };
+  const auto between = [](const void* from, const void* to) {
+    return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
+  };
+
+  for (int q = 0; q < count; ++q) {
+    std::memcpy(vectors + q * padded, queries[q].vector, dim * sizeof(float));
+    if (queries[q].angles) rotate(vectors + q * padded, head.dim, queries[q].angles);
+  }
+  for (int page = 0; page < pages; ++page) {
+    const intptr_t ahead = between(keys(page), page + 1 < pages ? keys(page + 1) : values(0));
+    const int groups = divide_up(least(kPageSlots, slots - page * kPageSlots), kLanes);
+    for (int q = 0; q < count; q += kTileQueries) {
+      multiply_strip<T>({vectors + q * padded, padded, keys(page), kLanes, dim * kLanes,
+                         scores + q * stride + page * kPageSlots, stride, head.dim, false, ahead},
+                        least(kTileQueries, count - q), groups);
+    }
+  }
+  for (int q = 0; q < count; ++q) totals[q] = weigh(scores + q * stride, queries[q], scale);
+
+  std::memset(mixed, 0, count * padded * sizeof(float));
+  const auto mix = [&](int q, int rows, int position, int slot, int steps, intptr_t ahead) {
+    multiply_strip<T>({scores + q * stride + position, stride, values(slot), padded, kLanes,
+                       mixed + q * padded, padded, steps, true, ahead},
+                      rows, padded / kLanes);
+  };
+  const auto shared_run = [&](int q) {
+    const int first = q - q % kTileQueries;
+    int run = slots;
+    for (int i = first; i < least(first + kTileQueries, count); ++i)
+      run = least(run, queries[i].run);
+    return run;
+  };
+  for (int slot = 0; slot < slots; slot += kPageSlots) {
+    // After the last page comes the next head, whose keys follow these values in the first page.
+    const T* next =
+        slot + kPageSlots < slots ? values(slot + kPageSlots) : values(0) + kPageSlots * padded;
+    for (int q = 0; q < count; q += kTileQueries) {
+      const int steps = least(kPageSlots, shared_run(q) - slot);
+      if (steps > 0)
+        mix(q, least(kTileQueries, count - q), slot, slot, steps, between(values(slot), next));
+    }
+  }
+  for (int q = 0; q < count; ++q) {
+    const Query& query = queries[q];
+    for (int slot = shared_run(q); slot < query.run; ++slot) mix(q, 1, slot, slot, 1, 0);
+    for (int i = 0; i < query.branch_length; ++i) mix(q, 1, query.run + i, query.branch[i], 1, 0);
+    for (int i = 0; i < head.dim; i += kWidth) {
+      store_some(query.out + i, load(mixed + q * padded + i) / totals[q], head.dim - i);
+    }
+  }
+}
+
+void attend(const Head& head, const Query* queries, int count, int slots, float scale,
+            float* scratch) {
+  const auto typed = head.format == Format::f32 ? attend_as<float> : attend_as<uint16_t>;
+  typed(head, queries, count, slots, scale, scratch);
+}
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,101 @@
+// Integer dot products: each lane adds four weights times four inputs. All variants are exact, so
+// they agree.
+#pragma once
+
+#include "simd.h"
+
+#if defined(SIMD_AVX512) && defined(__AVX512VNNI__) || defined(SIMD_AVX2) && defined(__AVXVNNI__)
+#define DOT_VNNI
+#elif defined(SIMD_AVX512) || defined(SIMD_AVX2)
+#define DOT_PAIRS
+#endif
+
+namespace foredraft {
+namespace {
+
+// What is added to a weight before it is stored. VNNI wants unsigned bytes.
+constexpr int weight_offset(Format format) {
+#ifdef DOT_VNNI
+  return format == Format::int4 ? 8 : 128;
+#else
+  return format == Format::int4 ? 8 : 0;
+#endif
+}
+
+#ifdef DOT_PAIRS
+typedef int8_t I8 __attribute__((vector_size(kWidth * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kWidth * 4)));
+
+#ifdef SIMD_AVX512
+INLINE I32 pair_products(I32 a, I32 b) { return (I32)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE I32 add_halves(I32 a) { return (I32)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
+INLINE I32 magnitudes(I32 a) { return (I32)_mm512_abs_epi8((__m512i)a); }
+INLINE I32 with_signs(I32 a, I32 of) { return (I32)((I8)of < 0 ? -(I8)a : (I8)a); }
+#else
+INLINE I32 pair_products(I32 a, I32 b) { return (I32)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE I32 add_halves(I32 a) { return (I32)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+INLINE I32 magnitudes(I32 a) { return (I32)_mm256_abs_epi8((__m256i)a); }
+INLINE I32 with_signs(I32 a, I32 of) { return (I32)_mm256_sign_epi8((__m256i)a, (__m256i)of); }
+#endif
+#endif
+
+template <Format F>
+INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
+#if defined(DOT_VNNI)
+  // In assembly because GCC copies the sum to another register around each intrinsic.
+#ifdef SIMD_AVX512
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+#endif
+  return sum;
+#elif defined(DOT_PAIRS)
+  if constexpr (F == Format::int4) {
+    // Two 16-bit sums a lane. They may wrap on the way, but end within 32 * 8 * 127.
+    sum = (I32)((Halves)sum + (Halves)pair_products(weights, inputs));
+  } else {
+    sum += add_halves(pair_products(magnitudes(weights), with_signs(inputs, weights)));
+  }
+  asm("" : "+v"(sum));  // Keeps the compiler from reordering the sums and running out of registers.
+  return sum;
+#elif defined(SIMD_NEON) && defined(__ARM_FEATURE_DOTPROD)
+  return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+#elif defined(SIMD_NEON)
+  const int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x));
+  return (I32)vpadalq_s16((int32x4_t)sum, pairs);
+#else
+  UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    sum += ((I32)((U32)weights << shift) >> 24) * ((I32)((U32)inputs << shift) >> 24);
+  }
+  return sum;
+#endif
+}
+
+// A block's sum starts here, given the totals of its inputs 4n, 4n + 1 and 4n + 2, 4n + 3.
+INLINE int32_t dot_start(Format format, int front, int back) {
+#ifdef DOT_PAIRS
+  if (format == Format::int4) return uint16_t(-8 * front) | uint32_t(uint16_t(-8 * back)) << 16;
+#endif
+  return -weight_offset(format) * (front + back);
+}
+
+template <Format F>
+INLINE I32 dot_finish(I32 sum) {
+#ifdef DOT_PAIRS
+  if constexpr (F == Format::int4) return add_halves(sum);
+#endif
+  return sum;
+}
+
+// Dot products made of several instructions need registers for their intermediate values.
+constexpr int dot_accumulators([[maybe_unused]] Format format) {
+#ifdef DOT_PAIRS
+  return kAccumulators * 2 / 3;
+#else
+  return kAccumulators;
+#endif
+}
+
+}  // namespace
+}  // namespace foredraft

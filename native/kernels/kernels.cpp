@@ -1,0 +1,29 @@
+// Compiled once for each instruction set, with FOREDRAFT_ISA as its name.
+#include "attention.h"
+#include "matmul.h"
+#include "quantize.h"
+#include "roofline.h"
+#include "rowwise.h"
+
+#define QUOTE_(name) #name
+#define QUOTE(name) QUOTE_(name)
+
+namespace foredraft::isa {
+
+extern const Kernels FOREDRAFT_ISA;
+const Kernels FOREDRAFT_ISA = {
+    QUOTE(FOREDRAFT_ISA),
+    quantize,
+    read_row,
+    prepare,
+    multiply,
+    remember,
+    attend,
+    normalize,
+    activate,
+    top_k,
+    stream,
+    churn,
+};
+
+}  // namespace foredraft::isa

@@ -1,0 +1,64 @@
+// Loops that do nothing but read memory, or nothing but multiply and add.
+#pragma once
+
+#include "dot.h"
+#include "simd.h"
+
+namespace foredraft {
+namespace {
+
+float stream(const char* data, size_t bytes, int streams, int prefetch_distance) {
+  const size_t length = bytes / streams / kLine * kLine;
+  U32 seen = {};
+  with_constant<4>(streams, [&](auto n) {
+    for (size_t at = 0; at < length; at += kLine) {
+      UNROLL for (int s = 0; s < decltype(n)::value; ++s) {
+        const char* line = data + s * length + at;
+        if (prefetch_distance) prefetch(reinterpret_cast<uintptr_t>(line) + prefetch_distance);
+        UNROLL for (int part = 0; part < kParts; ++part) seen ^=
+            load<U32>(line + part * kWidth * 4);
+      }
+    }
+  });
+  return largest(to_float((I32)seen));
+}
+
+// Makes the compiler forget what it knows of a vector, so that it does the work as written.
+template <class V>
+INLINE void obscure([[maybe_unused]] V& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
+template <class V, class Step>
+float repeat(int64_t steps, V operand, Step step) {
+  V sums[kAccumulators];
+  UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = operand;
+  for (; steps > 0; steps -= kAccumulators) {
+    UNROLL for (int i = 0; i < kAccumulators; ++i) {
+      obscure(operand);
+      sums[i] = step(sums[i], operand);
+    }
+  }
+  V total = {};
+  UNROLL for (int i = 0; i < kAccumulators; ++i) total += sums[i];
+  return total[0];
+}
+
+float churn(Format format, int64_t multiply_adds) {
+  if (!is_quantized(format)) {
+    return repeat(multiply_adds / kWidth, splat(1e-3f),
+                  [](F32 sum, F32 x) { return fma(x, x, sum); });
+  }
+  const int64_t steps = multiply_adds / (4 * kWidth);
+  if (format == Format::int8) {
+    return repeat(steps, splat(1), [](I32 sum, I32 x) { return dot<Format::int8>(sum, x, x); });
+  }
+  return repeat(steps, splat(1), [](I32 sum, I32 x) { return dot<Format::int4>(sum, x, x); });
+}
+
+}  // namespace
+}  // namespace foredraft

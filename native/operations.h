@@ -1,0 +1,50 @@
+// The steps that a forward pass is made of.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "batch.h"
+#include "matrix.h"
+
+namespace foredraft {
+
+// What an operation works with.
+struct Step {
+  Runtime& runtime;
+  const Batch& batch;
+  std::vector<Rows> in;
+  Rows out;
+  int layer;                        // How many attention operations came before.
+  const std::vector<int>* columns;  // The only panels of `out` that are wanted, or null.
+  std::vector<Buffer>& scratch;     // One for each thread.
+};
+
+struct Operation {
+  std::vector<int> input_widths;
+  int width;
+  std::function<void(const Step&)> run;
+
+  bool reads_batch = false;          // Whether it needs to know which token a row is.
+  const Runtime* runtime = nullptr;  // That its weights are packed for.
+  LayerShape layer{0, 0};            // What it keeps in the cache.
+  int vocabulary = kMaxWidth;        // The tokens and positions that it can take.
+  int context = kMaxWidth;
+};
+
+Operation embed_tokens(std::shared_ptr<Matrix> table);
+// Adds each position's row of the table to its input.
+Operation add_positions(std::shared_ptr<Matrix> table);
+// The cosines and sines of each position times the frequencies.
+Operation rotary_angles(std::vector<float> frequencies);
+// RMS norm, or layer norm if `centre`. An empty bias means none.
+Operation normalize(std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre);
+// With `residual`, a second input is added to the product.
+Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool residual);
+// When `gated`, the activated first half of the input multiplies its second half.
+Operation activate(Activation kind, int width, bool gated);
+// Causal attention over queries, keys and values side by side. `rotary` adds angles as an input.
+Operation attention(int heads, int kv_heads, int dim, float scale, bool rotary);
+
+}  // namespace foredraft

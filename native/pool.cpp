@@ -1,0 +1,125 @@
+#include "pool.h"
+
+#include <pthread.h>
+
+#include <chrono>
+
+#include "memory.h"
+
+namespace foredraft {
+namespace {
+
+// Long enough to bridge the Python between two passes, since waking a thread is slow.
+constexpr int kIdleSpinMicroseconds = 1000;
+// Longer than a task. Past it the straggler has probably lost its core, and sleeping lends it ours.
+constexpr int kFinishSpinMicroseconds = 150;
+
+int forks() {
+  static std::atomic<int> count{0};
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
+  return count.load(std::memory_order_relaxed);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+template <class Ready>
+void Pool::Signal::wait(int spin_microseconds, const Ready& ready) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::microseconds(spin_microseconds);
+  do {
+    for (int i = 0; i < 32; ++i) {
+      if (ready()) return;
+      relax();
+    }
+  } while (Clock::now() < deadline);
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  changed_.wait(lock, ready);
+  --sleepers_;
+}
+
+void Pool::Signal::notify() {
+  if (sleepers_ == 0) return;
+  { std::lock_guard between_check_and_sleep(mutex_); }
+  changed_.notify_all();
+}
+
+Pool::Pool(int threads) : crew_(std::make_unique<Crew>()), forks_at_birth_(forks()) {
+  require(threads >= 1 && threads <= 1024, "threads must be between 1 and 1024");
+  shares_ = std::vector<Share>(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      crew_->workers.emplace_back(&Pool::serve, this, thread);
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() {
+  if (forks() == forks_at_birth_) {
+    stop();
+  } else {
+    static_cast<void>(crew_.release());
+  }
+}
+
+void Pool::stop() {
+  stopping_ = true;
+  ++job_;
+  crew_->started.notify();
+  for (auto& worker : crew_->workers) worker.join();
+}
+
+void Pool::dispatch(int count, const void* task, Call call) {
+  if (count <= 1 || threads() == 1 || forks() != forks_at_birth_) {
+    for (int index = 0; index < count; ++index) call(task, index, 0);
+    return;
+  }
+  task_ = task;
+  call_ = call;
+  unfinished_ = count;
+  const uint64_t total = count, parts = threads();
+  for (uint64_t part = 0; part < parts; ++part) {
+    shares_[part].range = (total * part / parts) | (total * (part + 1) / parts) << 32;
+  }
+  ++job_;
+  crew_->started.notify();
+  drain(0);
+  crew_->finished.wait(kFinishSpinMicroseconds, [&] { return unfinished_ == 0; });
+}
+
+void Pool::drain(int thread) {
+  int done = 0;
+  for (int offset = 0; offset < threads(); ++offset) {
+    auto& range = shares_[(thread + offset) % threads()].range;
+    for (uint64_t seen = range; static_cast<uint32_t>(seen) < seen >> 32;) {
+      if (!range.compare_exchange_weak(seen, seen + 1)) continue;
+      // The job cannot end while we hold one of its tasks, so `call_` and `task_` are its own.
+      call_(task_, static_cast<uint32_t>(seen), thread);
+      ++done;
+      ++seen;
+    }
+  }
+  if (done && unfinished_.fetch_sub(done) == done) crew_->finished.notify();
+}
+
+void Pool::serve(int thread) {
+  for (uint32_t seen = 0;;) {
+    crew_->started.wait(kIdleSpinMicroseconds, [&] { return job_ != seen; });
+    seen = job_;
+    if (stopping_) return;
+    drain(thread);
+  }
+}
+
+}  // namespace foredraft

@@ -1,0 +1,157 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+namespace foredraft {
+namespace {
+
+Rows rows_in(Buffer& buffer, int count, int width) {
+  return {buffer.fit<float>(count * Rows::stride_for(width)), count, width};
+}
+
+void keep_only(const std::vector<int>& kept, Rows& rows) {
+  rows.count = 0;
+  for (int row : kept) std::memmove(rows[rows.count++], rows[row], rows.width * sizeof(float));
+}
+
+Program::Result to_result(const Rows& rows, const std::vector<int>& panels) {
+  const size_t width = rows.width;
+  Program::Result result{std::unique_ptr<float[]>(new float[rows.count * width]),
+                         size_t(rows.count), width};
+  for (int row = 0; row < rows.count; ++row) {
+    float* out = result.data.get() + row * width;
+    if (panels.empty()) {
+      std::copy_n(rows[row], width, out);
+      continue;
+    }
+    std::fill_n(out, width, -INFINITY);
+    for (int panel : panels) {
+      const int first = std::min(panel * kLanes, rows.width);
+      std::copy_n(rows[row] + first, std::min(kLanes, rows.width - first), out + first);
+    }
+  }
+  return result;
+}
+
+// Checks a choice of panels, and makes it an even number with the first one left out.
+void complete(std::vector<int>& panels, int width) {
+  int least = 0;
+  for (int panel : panels) {
+    require(panel >= least && panel < divide_up(width, kLanes), "panels must ascend and exist");
+    least = panel + 1;
+  }
+  if (panels.size() % 2 == 0) return;
+  int missing = 0;
+  while (size_t(missing) < panels.size() && panels[missing] == missing) ++missing;
+  panels.insert(panels.begin() + missing, missing);
+}
+
+void check_weights(const Operation& operation, const Runtime& runtime) {
+  require(!operation.runtime || operation.runtime == &runtime, "weights belong to another runtime");
+}
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Runtime> runtime, int context)
+    : runtime_(std::move(runtime)),
+      context_(std::min(context, kMaxWidth)),
+      scratch_(runtime_->pool.threads()) {}
+
+int Program::add(const Operation& operation, const std::vector<int>& inputs) {
+  std::lock_guard lock(runtime_->busy);
+  const int index = static_cast<int>(nodes_.size());
+  check_weights(operation, *runtime_);
+  require(inputs.size() == operation.input_widths.size(), "wrong number of inputs");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    require(inputs[i] >= 0 && inputs[i] < index, "an input must be an earlier value");
+    require(nodes_[inputs[i]].operation.width == operation.input_widths[i],
+            "an input has the wrong width");
+  }
+  for (int input : inputs) nodes_[input].last_reader = index;
+  nodes_.push_back({operation, inputs, index});
+  if (operation.layer.heads) layers_.push_back(operation.layer);
+  vocabulary_ = std::min(vocabulary_, operation.vocabulary);
+  context_ = std::min(context_, operation.context);
+  return index;
+}
+
+std::shared_ptr<Cache> Program::new_cache(Format format) {
+  std::lock_guard lock(runtime_->busy);
+  return std::make_shared<Cache>(runtime_, format, layers_);
+}
+
+Program::Result Program::forward(const std::vector<Segment>& segments, std::vector<int> panels) {
+  std::lock_guard lock(runtime_->busy);
+  require(!nodes_.empty() && !segments.empty(), "a pass needs operations and segments");
+  for (const Segment& segment : segments) {
+    require(segment.cache && &segment.cache->runtime() == runtime_.get() &&
+                segment.cache->layers() == layers_,
+            "a cache belongs to another model");
+  }
+  complete(panels, nodes_.back().operation.width);
+  const Batch batch(segments, vocabulary_, context_);
+
+  // After the last operation that mixes or places rows, only those that need logits go on.
+  const int last = static_cast<int>(nodes_.size()) - 1;
+  int narrow_after = last;
+  while (narrow_after > 0 && !nodes_[narrow_after].operation.reads_batch) --narrow_after;
+
+  std::vector<Rows> values(nodes_.size());
+  std::vector<int> holders(buffers_.size(), -1);  // The value in each buffer.
+  const auto is_live = [&](int value, int at) {
+    return value >= 0 && nodes_[value].last_reader >= at;
+  };
+  Step step{*runtime_, batch, {}, {}, 0, nullptr, scratch_};
+  int count = static_cast<int>(batch.rows.size());
+  for (int index = 0; index <= last; ++index) {
+    const Node& node = nodes_[index];
+    size_t vacant = 0;
+    while (vacant < holders.size() && is_live(holders[vacant], index)) ++vacant;
+    if (vacant == holders.size()) buffers_.emplace_back(), holders.emplace_back();
+    holders[vacant] = index;
+
+    step.in.clear();
+    for (int input : node.inputs) step.in.push_back(values[input]);
+    step.out = values[index] = rows_in(buffers_[vacant], count, node.operation.width);
+    if (index == last && !panels.empty()) step.columns = &panels;
+    node.operation.run(step);
+    step.layer += node.operation.layer.heads > 0;
+
+    if (index == narrow_after && batch.outputs.size() < batch.rows.size()) {
+      count = static_cast<int>(batch.outputs.size());
+      for (int value : holders) {
+        if (is_live(value, index)) keep_only(batch.outputs, values[value]);
+      }
+    }
+  }
+  return to_result(values[last], panels);
+}
+
+Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
+                         const std::vector<int>& tokens, const std::vector<const float*>& inputs) {
+  std::lock_guard lock(runtime->busy);
+  check_weights(operation, *runtime);
+  Segment text{std::make_shared<Cache>(runtime, Format::f32, std::vector{operation.layer}), 0,
+               std::vector<int>(tokens.size()), tokens, 0};
+  std::iota(text.parents.begin(), text.parents.end(), -1);
+  const Batch batch({text}, operation.vocabulary, operation.context);
+
+  const int count = static_cast<int>(tokens.size());
+  std::vector<Buffer> buffers(inputs.size() + 1), scratch(runtime->pool.threads());
+  Step step{*runtime, batch,   {},     rows_in(buffers.back(), count, operation.width),
+            0,        nullptr, scratch};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Rows rows = rows_in(buffers[i], count, operation.input_widths[i]);
+    for (int row = 0; row < count; ++row) {
+      std::copy_n(inputs[i] + size_t(row) * rows.width, rows.width, rows[row]);
+    }
+    step.in.push_back(rows);
+  }
+  operation.run(step);
+  return to_result(step.out, {});
+}
+
+}  // namespace foredraft

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "operations.h"
+
+namespace foredraft {
+
+// A model as a list of operations. Each yields one numbered value, and the last yields the logits.
+class Program {
+ public:
+  struct Result {
+    std::unique_ptr<float[]> data;
+    size_t rows, width;
+  };
+
+  Program(std::shared_ptr<Runtime> runtime, int context);
+  Program(const Program&) = delete;
+
+  // Appends an operation on earlier values, and returns the number of its own.
+  int add(const Operation& operation, const std::vector<int>& inputs);
+
+  std::shared_ptr<Cache> new_cache(Format format);
+
+  // `panels` ascends and names the groups of 16 tokens to score; the rest get minus infinity.
+  // Empty means all.
+  Result forward(const std::vector<Segment>& segments, std::vector<int> panels);
+
+ private:
+  struct Node {
+    Operation operation;
+    std::vector<int> inputs;
+    int last_reader;
+  };
+
+  std::shared_ptr<Runtime> runtime_;
+  int vocabulary_ = kMaxWidth, context_;
+  std::vector<Node> nodes_;
+  std::vector<LayerShape> layers_;
+  std::vector<Buffer> buffers_, scratch_;
+};
+
+// Runs one operation by itself over a text. Each input is dense, with a row for each token.
+Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
+                         const std::vector<int>& tokens, const std::vector<const float*>& inputs);
+
+}  // namespace foredraft

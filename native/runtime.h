@@ -1,0 +1,24 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "pool.h"
+
+namespace foredraft {
+
+// The kernels that this CPU can run, fastest first.
+const std::vector<const Kernels*>& available_kernels();
+
+// The kernels and threads that a group of models shares. They run one pass at a time.
+struct Runtime {
+  Runtime(const std::string& kernels_name, int threads);
+
+  const Kernels& kernels;
+  Pool pool;
+  std::mutex busy;
+};
+
+}  // namespace foredraft

@@ -1,0 +1,86 @@
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+LANES: int
+PAGE_SLOTS: int
+
+class Format(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    int8 = 3
+    int4 = 4
+
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+
+class Runtime:
+    kernels: str
+    threads: int
+    def __init__(self, kernels: str, threads: int, /) -> None: ...
+
+class Matrix:
+    def __init__(
+        self,
+        runtime: Runtime,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        emphasis: Sequence[float],
+        /,
+    ) -> None: ...
+    @staticmethod
+    def bytes_for(format: Format, outputs: int, inputs: int, /) -> int: ...
+    def fill(self, first: int, format: Format, rows: NDArray[np.uint8], /) -> None: ...
+
+class Cache:
+    capacity: int
+    page_bytes: int
+    def gather(self, first: int, sources: Sequence[int], /) -> None: ...
+    def release_after(self, slots: int, /) -> None: ...
+
+class Operation:
+    width: int
+
+class Program:
+    def __init__(self, runtime: Runtime, context: int, /) -> None: ...
+    def add(self, operation: Operation, inputs: Sequence[int], /) -> int: ...
+    def new_cache(self, format: Format, /) -> Cache: ...
+    def forward(
+        self,
+        segments: Sequence[tuple[Cache, int, Sequence[int], Sequence[int], int]],
+        panels: Sequence[int],
+        /,
+    ) -> NDArray[np.float32]: ...
+
+class Roofline:
+    def __init__(self, runtime: Runtime, size: int, /) -> None: ...
+    def bytes_per_second(self, streams: int, prefetch_distance: int, /) -> float: ...
+    def multiply_adds_per_second(self, format: Format, /) -> float: ...
+
+def embed_tokens(table: Matrix, /) -> Operation: ...
+def add_positions(table: Matrix, /) -> Operation: ...
+def rotary_angles(frequencies: Sequence[float], /) -> Operation: ...
+def normalize(
+    weight: Sequence[float], bias: Sequence[float], epsilon: float, centre: bool, /
+) -> Operation: ...
+def linear(matrix: Matrix, bias: Sequence[float], residual: bool, /) -> Operation: ...
+def activate(kind: Activation, width: int, gated: bool, /) -> Operation: ...
+def attention(heads: int, kv_heads: int, dim: int, scale: float, rotary: bool, /) -> Operation: ...
+def evaluate(
+    runtime: Runtime,
+    operation: Operation,
+    tokens: Sequence[int],
+    inputs: Sequence[NDArray[np.float32]],
+    /,
+) -> NDArray[np.float32]: ...
+def top_k(
+    logits: NDArray[np.float32], k: int, /
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]: ...
+def available_kernels() -> list[str]: ...
