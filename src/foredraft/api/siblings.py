@@ -1,0 +1,39 @@
+"""Small models that share a tokenizer with a family of large ones."""
+
+from foredraft.hub.checkpoint import Checkpoint
+
+# By architecture and vocabulary size, so that fine-tunes and local folders are recognised too:
+# the base model, and the one tuned for chat.
+_SIBLINGS = {
+    ("gpt2", 50257): ("distilbert/distilgpt2", "distilbert/distilgpt2"),
+    ("llama", 49152): ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    ("llama", 128256): ("meta-llama/Llama-3.2-1B", "meta-llama/Llama-3.2-1B-Instruct"),
+    ("qwen2", 151936): ("Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B-Instruct"),
+    ("qwen2", 152064): ("Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B-Instruct"),
+    ("qwen3", 151936): ("Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
+    ("gemma", 256000): ("google/gemma-2b", "google/gemma-2b-it"),
+    ("gemma2", 256000): ("google/gemma-2-2b", "google/gemma-2-2b-it"),
+    ("gemma3_text", 262144): ("google/gemma-3-270m", "google/gemma-3-270m-it"),
+    ("gemma3_text", 262208): ("google/gemma-3-270m", "google/gemma-3-270m-it"),
+}
+# Known ahead, so that one too large to help is never downloaded.
+_PARAMETERS = {
+    "distilbert/distilgpt2": 82e6,
+    "HuggingFaceTB/SmolLM2-135M": 135e6,
+    "meta-llama/Llama-3.2-1B": 1.24e9,
+    "Qwen/Qwen2.5-0.5B": 0.49e9,
+    "Qwen/Qwen3-0.6B-Base": 0.6e9,
+    "google/gemma-2b": 2.5e9,
+    "google/gemma-2-2b": 2.6e9,
+    "google/gemma-3-270m": 0.27e9,
+}
+_LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
+
+
+def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:
+    if (pair := _SIBLINGS.get((target.model_type, target.config.vocab_size))) is None:
+        return None
+    base, chat = pair
+    if _PARAMETERS[base] > _LARGEST_SHARE * weight_bytes:
+        return None
+    return chat if target.tokenizer.has_chat_template else base

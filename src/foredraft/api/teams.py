@@ -1,0 +1,99 @@
+"""Assembles a request's drafter from names."""
+
+from dataclasses import dataclass, field
+
+from foredraft.api.models import FREE_DRAFTERS, SELF_DRAFTS, Models
+from foredraft.api.options import Method
+from foredraft.core.contracts import Cache, Drafter
+from foredraft.core.errors import InputError
+from foredraft.drafters.chain import ChainDrafter
+from foredraft.drafters.lookup import Lookup, Prediction
+from foredraft.drafters.model import ModelSource, Team
+from foredraft.drafters.recycle import Recycle
+from foredraft.drafters.source import FreeSource, Scene
+from foredraft.drafters.tree import TreeDrafter
+from foredraft.engine.loop import Engine
+
+Levels = list[tuple[str, ...]]  # The target's drafters, then those of its draft models, and so on.
+
+
+@dataclass
+class Slot:
+    """What one request leaves for the next."""
+
+    cache: Cache
+    draft_caches: dict[str, Cache] = field(default_factory=dict)
+    prompt: list[int] = field(default_factory=list)
+    recycle: Recycle = field(default_factory=Recycle)
+
+    def begin(self, prompt: list[int]) -> None:
+        """Drafters keep what they learnt only for a later turn of the same conversation."""
+        if len(prompt) <= len(self.prompt) or prompt[: len(self.prompt)] != self.prompt:
+            self.recycle = Recycle()
+        self.prompt = prompt
+
+
+def arrange(method: Method, models: Models) -> Levels:
+    """Each subdraft drafts for the last model named before it."""
+    levels = [models.resolve(method.draft)]
+    names: list[str] = []
+    for name in models.resolve(method.subdraft):
+        if name in FREE_DRAFTERS or not any(name in level for level in levels):
+            names.append(name)
+            if name not in FREE_DRAFTERS:
+                levels.append(tuple(names))
+                names = []
+        elif "auto" not in method.subdraft:
+            raise InputError(f"{name} cannot be its own subdraft. Pick a cheaper drafter.")
+    levels += [tuple(names)] if names else []
+    if len(levels) > 1 and set(levels[0]) <= set(FREE_DRAFTERS) and "auto" not in method.draft:
+        raise InputError(
+            "subdraft speeds up a draft model, but draft names none. Set draft to a model or to "
+            "self:int4, or leave subdraft out."
+        )
+    return levels
+
+
+def assemble(
+    method: Method,
+    prediction: list[int],
+    scene: Scene,
+    slot: Slot,
+    models: Models,
+    engine: Engine,
+) -> Drafter | None:
+    levels = arrange(method, models)
+    if not levels[0] or method.gamma == 0:
+        return None
+    free: dict[str, FreeSource] = {"lookup": Lookup(), "recycle": slot.recycle}
+    controller, target = engine.controller, engine.model
+
+    def model_source(name: str, subdraft: Team) -> ModelSource:
+        model, borrowed = models.drafts[name], name in SELF_DRAFTS
+        if not borrowed and name not in slot.draft_caches:
+            slot.draft_caches[name] = model.open()
+        cache = slot.cache if borrowed else slot.draft_caches[name]
+        record = controller.record_of(name, model.weight_bytes / target.weight_bytes)
+        return ModelSource(
+            name,
+            model,
+            cache,
+            record,
+            scene,
+            controller.clock,
+            target.vocabulary,
+            borrowed,
+            subdraft,
+        )
+
+    team = Team()
+    for names in reversed(levels):
+        team = Team(
+            [free[name] for name in names if name in free],
+            [model_source(name, team) for name in names if name not in free],
+        )
+    if prediction:
+        team = Team([*team.free, Prediction(prediction, len(scene.text))], team.models)
+    if method.gamma == "auto" and scene.coupled:
+        return TreeDrafter(team, scene, controller)
+    return ChainDrafter(team, scene, controller, None if method.gamma == "auto" else method.gamma)

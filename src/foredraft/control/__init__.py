@@ -1,0 +1,1 @@
+"""Learns what passes cost and what guesses yield. It holds no text."""

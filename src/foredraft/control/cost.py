@@ -1,0 +1,68 @@
+"""What a pass of n rows costs, here and now."""
+
+import math
+
+import numpy as np
+
+MAX_GUESSES = 63
+
+# The logarithm of the cost is estimated at these sizes, and interpolated between them.
+_SIZES = np.array([1, 2, 3, 4, 6, 8, 10, 12, 14, 17, 24, 32, 64, 256])
+_LOG_SIZES = np.log(_SIZES)
+# Before any measurement: one read of the weights hides the arithmetic of about eight rows.
+_PRIOR = np.log(1 + (_SIZES / 8.0) ** 4) / 4 + np.log1p(0.01 * np.minimum(_SIZES, 8))
+# Neighbouring sizes err together.
+_KINSHIP = np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
+_SHAPE_VARIANCE = 0.2**2
+_NOISE_VARIANCE = 0.06**2
+# Each pass, the machine's speed moves all sizes alike, and the shape much less.
+_DRIFT = 0.03**2 + 0.005**2 * _KINSHIP
+
+
+def _mixture(rows: int) -> list[float]:
+    return [float(np.interp(math.log(rows), _LOG_SIZES, unit)) for unit in np.eye(len(_SIZES))]
+
+
+_MIXTURES = np.array([_mixture(rows) for rows in range(1, _SIZES[-1] + 1)])  # [rows - 1, size]
+_SPANS = np.arange(MAX_GUESSES + 1) - np.arange(MAX_GUESSES)[:, None]  # [from, to]
+_PER_ROW = 1 / np.maximum(_SPANS, 1)
+_BACKWARDS = np.where(_SPANS > 0, 0, np.inf)
+
+
+class CostCurve:
+    """A Kalman filter over pass times. It tells a slower machine from a dearer size, and a pass
+    of one size informs the sizes near it, so no calibration run is needed."""
+
+    def __init__(self) -> None:
+        self.measured = False
+        self._mean = _PRIOR.copy()
+        self._covariance = 1 + _SHAPE_VARIANCE * _KINSHIP
+        self._seconds = np.exp(_MIXTURES @ self._mean)
+
+    def seconds(self, rows: int) -> float:
+        known = min(rows, len(self._seconds))
+        return float(self._seconds[known - 1]) * rows / known
+
+    def margins(self, rows: int) -> list[float]:
+        """Entry n is the least cost a row of going beyond `rows` + n rows, by any number."""
+        if rows + MAX_GUESSES <= len(self._seconds):
+            costs = self._seconds[rows - 1 : rows + MAX_GUESSES]
+        else:
+            costs = np.array([self.seconds(rows + n) for n in range(MAX_GUESSES + 1)])
+        slopes = (costs - costs[:-1, None]) * _PER_ROW + _BACKWARDS
+        return list(slopes.min(axis=1).tolist())
+
+    def record(self, rows: int, seconds: float) -> None:
+        known = min(rows, len(self._seconds))
+        mixture = _MIXTURES[known - 1]
+        surprise = math.log(max(seconds, 1e-9) * known / rows) - mixture @ self._mean
+        if not self.measured:
+            self._mean += surprise
+            self.measured, surprise = True, 0.0
+        self._covariance += _DRIFT
+        shared = self._covariance @ mixture
+        variance = mixture @ shared + _NOISE_VARIANCE
+        limit = 2.5 * math.sqrt(variance)  # One pass that lost its core proves little.
+        self._mean += shared * (max(-limit, min(surprise, limit)) / variance)
+        self._covariance -= shared[:, None] * (shared / variance)
+        self._seconds = np.exp(_MIXTURES @ self._mean)

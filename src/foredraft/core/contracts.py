@@ -1,0 +1,85 @@
+"""The parts that the engine joins."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from foredraft.core.draft import Budget, Draft, Logits, Verdict
+from foredraft.core.sampling import Sampler
+
+PREFILL_ROWS = 264  # Rows a pass, so that scratch memory stays small and Ctrl-C is heard.
+TOKEN_GROUP = 16  # A trimmed head scores tokens in groups of this many neighbours.
+
+
+class Cache(Protocol):
+    """A committed text, followed by the pending nodes of passes since the last commit."""
+
+    tokens: list[int]
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def pending(self) -> int: ...
+
+    def commit(self, path: Iterable[int]) -> None:
+        """Append one branch of pending nodes to the text, and drop the others."""
+
+    def truncate(self, length: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Segment:
+    """New pending nodes for one cache."""
+
+    cache: Cache
+    tokens: Sequence[int]
+    parents: Sequence[int]  # Pending nodes, earlier ones included; -1 follows the committed text.
+    outputs: int  # How many of the last nodes need logits.
+
+
+class Model(Protocol):
+    vocabulary: int
+    context: int
+    weight_bytes: int
+
+    def open(self) -> Cache: ...
+
+    def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
+        """Logits as [outputs, vocabulary]. Tokens outside `groups`, if given, may get -inf."""
+
+
+class Drafter(Protocol):
+    """Guesses for one request. It reads the request's text, which grows between steps."""
+
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """The time spent so far, by the names that its guesses carry."""
+
+    def propose(self, budget: Budget) -> Draft: ...
+
+    def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
+        """Hear the outcome, before the text grows. Row 0 is the root's, row n + 1 node n's."""
+
+
+class Verifier(Protocol):
+    # Whether it takes a tree that imitates the target's own draws, or one sampled chain.
+    @property
+    def coupled(self) -> bool: ...
+
+    def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict: ...
+
+
+def chain(cache: Cache, tokens: Sequence[int], outputs: int) -> Segment:
+    """Tokens that follow one another, for a cache with nothing pending."""
+    return Segment(cache, tokens, range(-1, len(tokens) - 1), outputs)
+
+
+def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
+def rewind(cache: Cache, text: Sequence[int]) -> None:
+    """Keep what the cache shares with the text, short of the last token, whose logits are due."""
+    cache.truncate(min(shared_prefix(cache.tokens, text), len(text) - 1))

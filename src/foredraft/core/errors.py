@@ -1,0 +1,31 @@
+"""Errors that name their cause and their cure."""
+
+from collections.abc import Collection
+
+
+class ForedraftError(Exception):
+    """Something that the user can mend."""
+
+
+class InputError(ForedraftError, ValueError):
+    """A prompt, option or file that cannot be used."""
+
+
+class ModelError(ForedraftError):
+    """A model that cannot be fetched, loaded or run."""
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def gist(error: BaseException) -> str:
+    """The start of a library's message, on one line."""
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+
+
+def require_one_of(option: str, value: object, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        raise InputError(f"{option} cannot be {shown(value)}. Use one of: {', '.join(valid)}.")

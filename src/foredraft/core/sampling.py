@@ -1,0 +1,143 @@
+"""From logits to a token: penalty, temperature, filters and keyed randomness."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from foredraft.core.draft import Distribution, Logits
+from foredraft.core.errors import ModelError
+
+_NOISE, _DICE = 0, 1  # Separate streams of one seed.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    choice: int = 0  # Which of several answers to one prompt this is.
+
+
+class Dice(Protocol):
+    """Fresh randomness, for the rules that keep the distribution but not the seed's tokens."""
+
+    def chance(self, probability: float) -> bool: ...
+
+    def pick(self, weights: Distribution) -> int: ...
+
+
+class SeededDice:
+    def __init__(self, sampling: Sampling) -> None:
+        self._random = _stream(sampling, _DICE, 0)
+
+    def chance(self, probability: float) -> bool:
+        return self._random.random() < probability
+
+    def pick(self, weights: Distribution) -> int:
+        return int(self._random.choice(len(weights), p=weights / weights.sum()))
+
+
+def _stream(sampling: Sampling, purpose: int, position: int) -> np.random.Generator:
+    key = np.random.SeedSequence(sampling.seed, spawn_key=(purpose, sampling.choice, position))
+    return np.random.Generator(np.random.PCG64(key))
+
+
+class Sampler:
+    """Samples what follows a text and a branch of guesses after it.
+
+    A draw is the arg-max of the scores plus Gumbel noise. The noise depends only on the seed, the
+    position and the token, so the draw is the same however the position was reached.
+    """
+
+    def __init__(self, sampling: Sampling, text: list[int], vocabulary: int) -> None:
+        self.sampling = sampling
+        self.text = text
+        self.dice: Dice = SeededDice(sampling)
+        self._vocabulary = vocabulary
+        self._noise: dict[int, Logits] = {}
+        self._seen = np.zeros(vocabulary, bool)
+        self._seen_length = 0
+
+    @property
+    def greedy(self) -> bool:
+        return self.sampling.temperature == 0
+
+    def draw(self, logits: Logits, branch: Sequence[int]) -> int:
+        scores = self.tilted(logits, branch)
+        return _finite(int(scores.argmax()), scores)
+
+    def tilted(self, logits: Logits, branch: Sequence[int]) -> Logits:
+        """Scores on the scale of logits whose arg-max is the draw."""
+        scores = self.filtered(logits, branch)
+        return scores if self.greedy else scores + self.noise(len(branch))[: len(scores)]
+
+    def distribution(self, logits: Logits, branch: Sequence[int]) -> Distribution:
+        scores = self.filtered(logits, branch)
+        best = _finite(int(scores.argmax()), scores)
+        weights = np.zeros(self._vocabulary)
+        if self.greedy:
+            weights[best] = 1
+        else:
+            weights[: len(scores)] = self._weights(scores, scores[best])
+        weights /= weights.sum()
+        return weights
+
+    def noise(self, depth: int) -> Logits:
+        """Gumbel noise times the temperature, for the token `depth` guesses after the text."""
+        position = len(self.text) + depth
+        if position not in self._noise:
+            self._noise = {at: kept for at, kept in self._noise.items() if at >= len(self.text)}
+            waits = _stream(self.sampling, _NOISE, position).standard_exponential(self._vocabulary)
+            gumbel = -np.log(np.maximum(waits.astype(np.float32), np.float32(1e-30)))
+            self._noise[position] = gumbel * np.float32(self.sampling.temperature)
+        return self._noise[position]
+
+    def filtered(self, logits: Logits, branch: Sequence[int]) -> Logits:
+        """Penalised logits, with -inf where top-k, top-p and min-p, in that order, cut."""
+        sampling, scores = self.sampling, self._penalised(logits, branch)
+        if self.greedy:
+            return scores
+        cut, kept = -math.inf, scores
+        if 0 < sampling.top_k < len(scores):
+            cut = float(np.partition(scores, -sampling.top_k)[-sampling.top_k])
+            kept = scores[scores >= cut]
+        if sampling.top_p < 1 and len(kept):
+            ranked = np.sort(kept)[::-1]
+            mass = np.cumsum(self._weights(ranked, ranked[0]))
+            last = min(int(np.searchsorted(mass, sampling.top_p * mass[-1])), len(ranked) - 1)
+            cut = float(ranked[last])
+        if sampling.min_p > 0:
+            cut = max(cut, float(scores.max()) + sampling.temperature * math.log(sampling.min_p))
+        return scores if cut == -math.inf else np.where(scores < cut, np.float32(-np.inf), scores)
+
+    def _weights(self, scores: Logits, best: float) -> Distribution:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.exp((scores.astype(np.float64) - best) / self.sampling.temperature)
+
+    def _penalised(self, logits: Logits, branch: Sequence[int]) -> Logits:
+        penalty = np.float32(self.sampling.repetition_penalty)
+        if penalty == 1:
+            return logits
+        self._seen[self.text[self._seen_length :]] = True
+        self._seen_length = len(self.text)
+        seen = self._seen.copy()
+        seen[list(branch)] = True
+        tokens = np.flatnonzero(seen[: len(logits)])
+        scores, values = logits.copy(), logits[tokens]
+        scores[tokens] = np.where(values < 0, values * penalty, values / penalty)
+        return scores
+
+
+def _finite(token: int, scores: Logits) -> int:
+    if not math.isfinite(scores[token]):
+        raise ModelError(
+            "The model's scores are not finite numbers, so its weights are probably damaged. "
+            "Download or export it again."
+        )
+    return token

@@ -1,0 +1,1 @@
+"""Sources of guesses, and the two ways to make a draft from them: a tree or a chain."""

@@ -1,0 +1,149 @@
+"""Guesses from a draft model, or from a cheaper copy of the target."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from foredraft._native import top_k
+from foredraft.control.controller import Record
+from foredraft.control.odds import Offer
+from foredraft.core.contracts import (
+    PREFILL_ROWS,
+    TOKEN_GROUP,
+    Cache,
+    Model,
+    Segment,
+    chain,
+    rewind,
+)
+from foredraft.core.draft import Distribution, Logits
+from foredraft.drafters.source import FreeSource, Node, Scene
+
+_WIDTH = 6
+_SHORT_BACKLOG = 16  # This many unseen tokens ride along with the guesses.
+# Tokenizers number their tokens roughly by frequency. A draft scores this many, and the neighbours
+# of tokens that the text holds or that the target has favoured (FR-Spec, Zhao et al. 2025).
+_FREQUENT_TOKENS = 24576
+
+
+@dataclass(frozen=True)
+class Team:
+    """The sources that draft for one model."""
+
+    free: Sequence[FreeSource] = ()
+    models: Sequence["ModelSource"] = ()
+
+    def members(self) -> "Team":
+        """These and all the sources below them."""
+        below = [model.subdraft.members() for model in self.models]
+        free = {source.name: source for team in (self, *below) for source in team.free}
+        models = dict.fromkeys(model for team in (self, *below) for model in team.models)
+        return Team(list(free.values()), list(models))
+
+
+@dataclass(eq=False)
+class ModelSource:
+    name: str
+    model: Model
+    cache: Cache
+    record: Record
+    scene: Scene
+    clock: Callable[[], float]
+    vocabulary: int  # The target's. Embedding tables may be padded to different sizes.
+    borrowed: bool = False  # The cache is the target's: read it, and keep nothing in it.
+    subdraft: Team = field(default_factory=Team)
+
+    def __post_init__(self) -> None:
+        # A larger model knows better, and leads when both have spoken.
+        self.trust = 1.3 + self.model.weight_bytes / 1e12
+        self.savings = 0.0  # Seconds put by for catching up with the text.
+        self._slots: dict[Node, int] = {}  # Pending in the cache, in this step.
+        self._logits: dict[Node, Logits] = {}
+        self._groups = set(range(_FREQUENT_TOKENS // TOKEN_GROUP))
+        self._shortlist: list[int] = []
+        self._note(self.scene.text)
+        if not self.borrowed:
+            rewind(self.cache, self._readable(self.scene.text))
+
+    def can_score(self, node: Node) -> bool:
+        return node not in self._slots and len(self.scene.text) + node.depth <= self.model.context
+
+    def lag(self) -> int:
+        """Rows that the next pass needs before the root."""
+        return 0 if self._slots else len(self.scene.text) - 1 - self.cache.length
+
+    def catch_up_seconds(self) -> float:
+        return self.record.seconds(lag) if (lag := self.lag()) > _SHORT_BACKLOG else 0.0
+
+    def pass_seconds(self, nodes: int) -> float:
+        return self.record.seconds(nodes + (lag if (lag := self.lag()) <= _SHORT_BACKLOG else 0))
+
+    def score(self, nodes: Sequence[Node]) -> None:
+        """Make offers at these nodes, and at their ancestors, in one pass."""
+        while (lag := self.lag()) > _SHORT_BACKLOG:
+            tokens = self._readable(self.scene.text[self.cache.length :][: min(lag, PREFILL_ROWS)])
+            self._forward(chain(self.cache, tokens, 0))
+            self.cache.commit(range(len(tokens)))
+
+        tokens = self.scene.text[-1 - lag : -1]
+        first = self.cache.pending
+        parents = [first + i - 1 if i else -1 for i in range(lag)]
+        fresh: list[Node] = []
+
+        def slot(node: Node | None) -> int:
+            if node is None:
+                return first + lag - 1 if lag else -1
+            if node not in self._slots:
+                parents.append(slot(node.parent))
+                self._slots[node] = first + len(tokens)
+                tokens.append(node.token)
+                fresh.append(node)
+            return self._slots[node]
+
+        for node in nodes:
+            slot(node)
+        logits = self._forward(Segment(self.cache, self._readable(tokens), parents, len(fresh)))
+        self._offer(fresh, logits[:, : self.vocabulary])
+
+    def distribution(self, node: Node) -> Distribution:
+        """What a guess after a scored node is to be sampled from."""
+        return self.scene.sampler.distribution(self._logits[node], node.branch())
+
+    def settle(self, path: Sequence[Node], favoured: Iterable[int]) -> None:
+        """End the step, keeping what is cached of the accepted path, which starts at the root."""
+        if self._slots and not self.borrowed:
+            kept = [self._slots[node] for node in path if node in self._slots]
+            self.cache.commit([*range(kept[0]), *kept])
+        self._slots, self._logits = {}, {}
+        self._note(favoured)
+
+    def _forward(self, segment: Segment) -> Logits:
+        started = self.clock()
+        logits = self.model.forward([segment], self._shortlist)
+        self.record.cost.record(len(segment.tokens), self.clock() - started)
+        return logits
+
+    def _offer(self, nodes: list[Node], logits: Logits) -> None:
+        sampler = self.scene.sampler
+        self._logits.update(zip(nodes, logits, strict=True))
+        if self.scene.noisy or sampler.sampling.repetition_penalty != 1:
+            imitate = sampler.tilted if self.scene.coupled else sampler.filtered
+            logits = np.stack([imitate(self._logits[node], node.branch()) for node in nodes])
+        tokens, confidences = top_k(np.ascontiguousarray(logits), min(_WIDTH, logits.shape[1]))
+        for node, best, weights in zip(nodes, tokens.tolist(), confidences.tolist(), strict=True):
+            guesses = {token: weight for token, weight in zip(best, weights, strict=True) if weight}
+            node.hear(Offer.of(self.name, self.trust, guesses))
+
+    def _readable(self, tokens: list[int]) -> list[int]:
+        return [token if token < self.model.vocabulary else 0 for token in tokens]
+
+    def _note(self, tokens: Iterable[int]) -> None:
+        groups = {token // TOKEN_GROUP for token in tokens}
+        if self.model.vocabulary > _FREQUENT_TOKENS and not (
+            self._shortlist and groups <= self._groups
+        ):
+            self._groups |= groups
+            self._shortlist = sorted(
+                g for g in self._groups if g * TOKEN_GROUP < self.model.vocabulary
+            )

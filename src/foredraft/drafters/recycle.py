@@ -1,0 +1,46 @@
+"""Token Recycling (Luo et al. 2024): guess what the target liked when it last saw these tokens."""
+
+import math
+
+from foredraft._native import top_k
+from foredraft.core.draft import Logits
+from foredraft.drafters.source import Node, Scene
+
+_WIDTH = 8
+# How much of its old confidence the target keeps in a new context that ends in the same token, or
+# in the same two.
+_AFTER_ONE, _AFTER_TWO = 0.4, 0.7
+
+
+class Recycle:
+    name = "recycle"
+    trust = 0.9
+
+    def __init__(self) -> None:
+        self._successors: dict[int | tuple[int, int], tuple[list[int], list[float]]] = {}
+
+    def guess(self, scene: Scene, node: Node) -> dict[int, float]:
+        known, kept = self._successors.get(_pair(scene, node)), _AFTER_TWO
+        if known is None:
+            known, kept = self._successors.get(node.token), _AFTER_ONE
+        if known is None:
+            return {}
+        tokens, weights = known
+        total = 1.0
+        if scene.noisy:
+            rest = max(1 - sum(weights), 0) * math.exp(min(scene.sampler.sampling.temperature, 30))
+            noise = scene.sampler.noise(node.depth)[tokens].tolist()
+            weights = [w * math.exp(min(g, 60)) for w, g in zip(weights, noise, strict=True)]
+            total = sum(weights) + rest + 1e-30
+        return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
+
+    def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
+        tokens, weights = top_k(logits, min(_WIDTH, logits.shape[1]))
+        # Likelier nodes come first, and have the last word.
+        rows = zip(nodes, tokens.tolist(), weights.tolist(), strict=True)
+        for node, *known in reversed(list(rows)):
+            self._successors[node.token] = self._successors[_pair(scene, node)] = tuple(known)
+
+
+def _pair(scene: Scene, node: Node) -> tuple[int, int]:
+    return node.parent.token if node.parent else scene.text[-2:][0], node.token

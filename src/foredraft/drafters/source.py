@@ -1,0 +1,64 @@
+"""What a source of guesses sees and gives."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from foredraft.control.odds import Offer
+from foredraft.core.draft import Logits
+from foredraft.core.sampling import Sampler
+
+
+class Node:
+    """A guess that may yet become part of this step's draft. The root is the text's last token."""
+
+    __slots__ = ("chance", "children", "depth", "offers", "parent", "ranked", "token")
+
+    def __init__(self, token: int, parent: "Node | None" = None) -> None:
+        self.token = token
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.chance = 1.0  # That the whole branch up to here is accepted.
+        self.offers: dict[str, Offer] = {}  # For the next token, by drafter.
+        self.ranked: list[tuple[float, int]] | None = None  # The offers pooled, likeliest first.
+        self.children: dict[int, Node] = {}
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(token, self)
+        return self.children[token]
+
+    def branch(self) -> list[int]:
+        return [*self.parent.branch(), self.token] if self.parent else []
+
+    def hear(self, offer: Offer) -> None:
+        self.offers[offer.drafter] = offer
+        self.ranked = None
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The request that a source guesses for."""
+
+    sampler: Sampler
+    coupled: bool  # Whether the rule accepts by the target's own draw, so that its noise helps.
+
+    @property
+    def text(self) -> list[int]:
+        return self.sampler.text
+
+    @property
+    def noisy(self) -> bool:
+        return self.coupled and not self.sampler.greedy
+
+
+class FreeSource(Protocol):
+    """Guesses in microseconds, so it is asked at every node."""
+
+    name: str
+    trust: float
+
+    def guess(self, scene: Scene, node: Node) -> dict[int, float]:
+        """Next tokens and its confidence in each. Parents are asked before their children."""
+
+    def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
+        """See the target's logits for the nodes of a pass, root first."""

@@ -1,0 +1,47 @@
+"""Tokens into text that is safe to show: whole characters, and nothing of a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_BROKEN = "\ufffd"  # What the bytes of an unfinished character decode to.
+
+
+class Transcript:
+    def __init__(
+        self, decode: Callable[[list[int]], str], stops: Sequence[str], context: Sequence[int] = ()
+    ) -> None:
+        """`context` is the end of the text being continued, on which a leading space may hang."""
+        self.stopped = False
+        self._decode = decode
+        self._stops = stops
+        self._held = ""  # Whole characters that may yet turn out to begin a stop string.
+        self._restart(list(context))
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_BROKEN)
+        fresh = whole[self._read :]
+        self._read += len(fresh)
+        if fresh and whole == text:
+            self._restart(self._window[self._anchor :])
+        return self._release(fresh)
+
+    def finish(self) -> str:
+        """Whatever was held back."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decode(self._window)[self._read :])
+        return text + self._held
+
+    def _restart(self, window: list[int]) -> None:
+        self._window, self._anchor, self._read = window, len(window), len(self._decode(window))
+
+    def _release(self, fresh: str) -> str:
+        text = self._held + fresh
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        starts = (at for at in range(len(text)) for s in self._stops if s.startswith(text[at:]))
+        cut = next(starts, len(text))
+        self._held = text[cut:]
+        return text[:cut]

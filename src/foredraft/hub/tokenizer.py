@@ -1,0 +1,79 @@
+"""Text to tokens and back, through transformers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from foredraft.core.errors import InputError, ModelError, gist
+
+Message = Mapping[str, str]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, name: str) -> None:
+        from transformers import AutoTokenizer
+
+        self._name = name
+        try:
+            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Without any files, transformers makes one that knows only special tokens.
+            if len(self._inner) <= len(self._inner.all_special_ids):
+                raise FileNotFoundError("it has no vocabulary")
+        except Exception as error:
+            raise ModelError(
+                f"The tokenizer of {name} cannot be loaded: {gist(error)}. Put the model's "
+                "tokenizer.json and tokenizer_config.json beside its weights."
+            ) from error
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._inner.chat_template)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """A conversation as the model's prompt, special tokens included."""
+        if not self.has_chat_template:
+            raise InputError(
+                f"{self._name} has no chat template. Use generate to continue a text, or pick an "
+                "instruction-tuned model."
+            )
+        try:
+            return str(
+                self._inner.apply_chat_template(
+                    list(messages), tokenize=False, add_generation_prompt=True
+                )
+            )
+        except Exception as error:
+            raise InputError(
+                f"The chat template of {self._name} refused the conversation: {gist(error)}. "
+                "Change the messages, or send a raw prompt."
+            ) from error
+
+    def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
+        """None for a text of far more than `limit` tokens, which is found from its start alone."""
+        size = 16 * limit
+        while True:
+            try:
+                text[:size].encode()
+            except UnicodeEncodeError as error:
+                raise InputError(
+                    f"The text is not valid Unicode at character {error.start + 1}. "
+                    "Send it as UTF-8."
+                ) from error
+            tokens = self._inner.encode(
+                text[:size], add_special_tokens=add_special_tokens, verbose=False
+            )
+            if size >= len(text):
+                return list(tokens)
+            if len(tokens) > limit + 64:  # The cut may have changed the last few.
+                return None
+            size *= 2
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(
+            self._inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def agreement(self, other: "Tokenizer") -> float:
+        """The share of the larger vocabulary that has the same id in both."""
+        ours, theirs = self._inner.get_vocab(), other._inner.get_vocab()
+        return len(ours.items() & theirs.items()) / max(len(ours), len(theirs))

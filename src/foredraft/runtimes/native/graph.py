@@ -1,0 +1,176 @@
+"""The words that an architecture is described in. Describing reads no weights."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from foredraft import _native
+from foredraft._native import Activation, Operation
+from foredraft.core.errors import ModelError, shown
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.tensors import DTYPES, Tensor, widen
+
+_ACTIVATIONS = {
+    "silu": Activation.silu,
+    "swish": Activation.silu,
+    "gelu": Activation.gelu,
+    "gelu_new": Activation.gelu_tanh,
+    "gelu_fast": Activation.gelu_tanh,
+    "gelu_pytorch_tanh": Activation.gelu_tanh,
+    "relu": Activation.relu,
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    index: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors stacked into one matrix."""
+
+    tensors: tuple[Tensor, ...]
+    outputs: int
+    inputs: int
+    transposed: bool = False  # Stored as [inputs, outputs].
+    table: bool = False  # It has a row for each token or position.
+
+
+class Matrices(Protocol):
+    def __call__(self, weights: Weights, /) -> _native.Matrix: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    make: Callable[[Matrices], Operation]
+    inputs: tuple[Value, ...]
+
+
+class Graph:
+    """Checks each tensor that a description names against the shape that the config implies."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str, context: int) -> None:
+        self.context = context
+        self.steps: list[Step] = []
+        self.weights: set[Weights] = set()
+        self._checkpoint = checkpoint
+        self._prefix = prefix  # A checkpoint of the bare model leaves it out.
+
+    def unsupported(self, setting: str, value: object) -> ModelError:
+        return ModelError(
+            f"{self._checkpoint.name} sets {setting} to {shown(value)}, which Foredraft does not "
+            "implement. Pick a model without it."
+        )
+
+    def table(self, name: str, rows: int, width: int) -> Weights:
+        return self._keep(Weights((self._tensor(name, rows, width),), rows, width, table=True))
+
+    def embed(self, table: Weights) -> Value:
+        return self._add(table.inputs, lambda matrix: _native.embed_tokens(matrix(table)))
+
+    def add_positions(self, x: Value, table: Weights) -> Value:
+        return self._add(x.width, lambda matrix: _native.add_positions(matrix(table)), x)
+
+    def rotary_angles(self, frequencies: list[float]) -> Value:
+        return self._add(2 * len(frequencies), lambda _: _native.rotary_angles(frequencies))
+
+    def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        weight = self._tensor(f"{name}.weight", x.width)
+        return self._add(
+            x.width, lambda _: _native.normalize(_floats([weight]), [], epsilon, False), x
+        )
+
+    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        weight, bias = (self._tensor(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return self._add(
+            x.width,
+            lambda _: _native.normalize(_floats([weight]), _floats([bias]), epsilon, True),
+            x,
+        )
+
+    def linear(
+        self,
+        x: Value,
+        layers: Mapping[str, int],
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        plus: Value | None = None,
+    ) -> Value:
+        """Several layers, by name and width, side by side in one product."""
+        order = slice(None, None, -1 if transposed else 1)
+        tensors = tuple(
+            self._tensor(f"{name}.weight", *(width, x.width)[order])
+            for name, width in layers.items()
+        )
+        biases = [self._tensor(f"{name}.bias", width) for name, width in layers.items() if bias]
+        return self._product(
+            x, Weights(tensors, sum(layers.values()), x.width, transposed), biases, plus
+        )
+
+    def head(self, x: Value, embedding: Weights, tied: bool) -> Value:
+        if tied and "lm_head.weight" not in self._checkpoint.tensors:
+            return self._product(x, embedding, [], None)
+        return self._product(x, self.table("lm_head.weight", embedding.outputs, x.width), [], None)
+
+    def activate(self, x: Value, name: str, *, gated: bool = False) -> Value:
+        if name not in _ACTIVATIONS:
+            raise self.unsupported("the activation", name)
+        width = x.width // 2 if gated else x.width
+        return self._add(width, lambda _: _native.activate(_ACTIVATIONS[name], width, gated), x)
+
+    def attention(
+        self, qkv: Value, heads: int, kv_heads: int, scale: float, angles: Value | None = None
+    ) -> Value:
+        dim = qkv.width // (heads + 2 * kv_heads)
+        return self._add(
+            heads * dim,
+            lambda _: _native.attention(heads, kv_heads, dim, scale, angles is not None),
+            qkv,
+            angles,
+        )
+
+    def _product(
+        self, x: Value, weights: Weights, biases: list[Tensor], plus: Value | None
+    ) -> Value:
+        self._keep(weights)
+        return self._add(
+            weights.outputs,
+            lambda matrix: _native.linear(matrix(weights), _floats(biases), plus is not None),
+            x,
+            plus,
+        )
+
+    def _keep(self, weights: Weights) -> Weights:
+        self.weights.add(weights)
+        return weights
+
+    def _add(
+        self, width: int, make: Callable[[Matrices], Operation], *inputs: Value | None
+    ) -> Value:
+        self.steps.append(Step(make, tuple(value for value in inputs if value is not None)))
+        return Value(len(self.steps) - 1, width)
+
+    def _tensor(self, name: str, *shape: int) -> Tensor:
+        tensors, model = self._checkpoint.tensors, self._checkpoint.name
+        tensor = tensors.get(self._prefix + name) or tensors.get(name)
+        cure = "Use the config.json that came with these weights."
+        if tensor is None:
+            raise ModelError(f"The weights of {model} lack {name}, which its config needs. {cure}")
+        if tensor.shape != shape:
+            raise ModelError(
+                f"In {model}, {name} has the shape {list(tensor.shape)}, but the config implies "
+                f"{list(shape)}. {cure}"
+            )
+        if tensor.dtype not in DTYPES:
+            raise ModelError(
+                f"In {model}, {name} is stored as {tensor.dtype}. Use a checkpoint in bfloat16, "
+                "float16 or float32."
+            )
+        return tensor
+
+
+def _floats(tensors: Iterable[Tensor]) -> list[float]:
+    return [value for tensor in tensors for value in widen(tensor.read()).tolist()]

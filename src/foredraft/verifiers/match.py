@@ -1,0 +1,18 @@
+"""Gumbel coupling (Daliri et al. 2024): a seed gives the same tokens with any drafter."""
+
+from foredraft.core.draft import ROOT, Draft, Logits, Verdict
+from foredraft.core.sampling import Sampler
+
+
+class Match:
+    coupled = True
+
+    def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
+        """Follow the draft for as long as it holds what the target draws."""
+        path: list[int] = []
+        node = ROOT
+        while True:
+            token = sampler.draw(logits[node + 1], draft.branch(node))
+            if (child := draft.child(node, token)) is None:
+                return Verdict(path, token)
+            path.append(node := child)

@@ -1,0 +1,1 @@
+"""Tools that measure a model and its drafters."""
