@@ -1,0 +1,194 @@
+// Runs a seeded model in every format on every kernel set of this CPU, without Python, so that it
+// can be cross-compiled and emulated. It fails if a set strays from `portable`, or if a token's
+// logits depend on the pass. Each vector set must print the same digest, on any CPU.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <string>
+
+#include "program.h"
+
+namespace {
+
+using namespace foredraft;
+using Floats = std::vector<float>;
+using Ints = std::vector<int>;
+
+// No size is a multiple of a vector or a block. The text is longer than a cache page and a band.
+constexpr int kVocabulary = 101, kWidth = 70, kInner = 600, kLength = 70;
+constexpr int kHeads = 4, kKvHeads = 2, kDim = 18;
+constexpr const char* kFormatNames[] = {"f32", "f16", "bf16", "int8", "int4"};
+
+// The standard distributions differ between libraries.
+class Random {
+ public:
+  uint32_t bits() {
+    state_ = state_ * 6364136223846793005u + 1442695040888963407u;
+    return state_ >> 32;
+  }
+
+  // Multiples of 2^-11 between -1/8 and 1/8, which every float format holds exactly.
+  Floats floats(int count, float plus = 0) {
+    Floats values(count);
+    for (float& value : values) value = (static_cast<int>(bits() % 511) - 255) / 2048.0f + plus;
+    return values;
+  }
+
+ private:
+  uint64_t state_ = 1;
+};
+
+uint32_t bits_in(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+uint16_t narrow(float value, Format format) {
+  const uint32_t bits = bits_in(value);
+  if (format == Format::bf16 || value == 0) return bits >> 16;
+  return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112u << 23)) >> 13;
+}
+
+class Model {
+ public:
+  Model(const char* kernels, Format format, int threads)
+      : runtime_(std::make_shared<Runtime>(kernels, threads)),
+        format_(format),
+        program_(runtime_, 2 * kLength) {
+    const int angles = program_.add(rotary_angles(random_.floats(kDim / 2, 0.125f)), {});
+    const auto table = matrix(kVocabulary, kWidth);
+    int x = program_.add(embed_tokens(table), {});
+    x = program_.add(add_positions(matrix(2 * kLength, kWidth)), {x});
+    for (Activation kind : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
+      const bool llama = kind == Activation::silu;
+      int h = dense({norm(x, !llama)}, (kHeads + 2 * kKvHeads) * kDim, kWidth);
+      h = program_.add(attention(kHeads, kKvHeads, kDim, 0.25f, llama),
+                       llama ? Ints{h, angles} : Ints{h});
+      x = dense({h, x}, kWidth, kHeads * kDim);
+      h = dense({norm(x, !llama)}, llama ? 2 * kInner : kInner, kWidth);
+      x = dense({program_.add(activate(kind, kInner, llama), {h}), x}, kWidth, kInner);
+    }
+    program_.add(linear(table, {}, false), {norm(x, false)});
+  }
+
+  std::shared_ptr<Cache> open() {
+    return program_.new_cache(is_quantized(format_) ? Format::f16 : Format::f32);
+  }
+
+  Floats forward(std::shared_ptr<Cache> cache, int start, const Ints& parents, const Ints& tokens) {
+    const int count = static_cast<int>(tokens.size());
+    const auto result = program_.forward({{cache, start, parents, tokens, count}}, {});
+    return {result.data.get(), result.data.get() + result.rows * result.width};
+  }
+
+ private:
+  std::shared_ptr<Matrix> matrix(int outputs, int inputs) {
+    auto made =
+        std::make_shared<Matrix>(runtime_, format_, outputs, inputs, random_.floats(inputs, 1));
+    const Floats weights = random_.floats(outputs * inputs);
+    if (format_ == Format::f32) {
+      made->fill(0, outputs, format_, reinterpret_cast<const char*>(weights.data()));
+      return made;
+    }
+    const Format source = is_quantized(format_) ? Format::bf16 : format_;
+    std::vector<uint16_t> halves;
+    for (float weight : weights) halves.push_back(narrow(weight, source));
+    made->fill(0, outputs, source, reinterpret_cast<const char*>(halves.data()));
+    return made;
+  }
+
+  // One draw to a statement, since the order of a call's arguments depends on the compiler.
+  int dense(const Ints& values, int outputs, int inputs) {
+    const Floats bias = random_.floats(outputs);
+    return program_.add(linear(matrix(outputs, inputs), bias, values.size() == 2), values);
+  }
+
+  int norm(int x, bool centre) {
+    const Floats weight = random_.floats(kWidth, 1);
+    return program_.add(normalize(weight, random_.floats(centre ? kWidth : 0), 1e-5f, centre), {x});
+  }
+
+  Random random_;
+  std::shared_ptr<Runtime> runtime_;
+  Format format_;
+  Program program_;
+};
+
+Ints text() {
+  Random random;
+  Ints tokens(kLength);
+  for (int& token : tokens) token = random.bits() % kVocabulary;
+  return tokens;
+}
+
+Floats prefill(Model& model) {
+  Ints parents(kLength);
+  std::iota(parents.begin(), parents.end(), -1);
+  return model.forward(model.open(), 0, parents, text());
+}
+
+// The same text in trees of 1, 2, 3... right guesses, each behind a wrong sibling.
+Floats speculate(Model& model) {
+  const Ints tokens = text();
+  const auto cache = model.open();
+  Floats kept;
+  for (int start = 0, depth = 1; start < kLength; start += depth++) {
+    Ints parents, guesses, path;
+    for (int i = 0; i < std::min(depth, kLength - start); ++i) {
+      parents.insert(parents.end(), 2, 2 * i - 1);
+      guesses.insert(guesses.end(), {i, tokens[start + i]});
+      path.push_back(start + 2 * i + 1);
+    }
+    const Floats logits = model.forward(cache, start, parents, guesses);
+    for (int slot : path) {
+      const auto row = logits.begin() + (slot - start) * kVocabulary;
+      kept.insert(kept.end(), row, row + kVocabulary);
+    }
+    cache->gather(start, path);
+  }
+  return kept;
+}
+
+double relative_error(const Floats& found, const Floats& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += std::pow(found[i] - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+void expect(bool holds, const char* kernels, Format format, const char* promise) {
+  if (holds) return;
+  std::fprintf(stderr, "%s, %s: %s\n", kernels, kFormatNames[static_cast<int>(format)], promise);
+  std::exit(1);
+}
+
+}  // namespace
+
+int main() {
+  std::vector<Floats> references;
+  for (size_t index = 0; index < std::size(kFormatNames); ++index) {
+    Model portable("portable", Format(index), 1);
+    references.push_back(prefill(portable));
+  }
+  for (const Kernels* kernels : available_kernels()) {
+    uint64_t digest = 0xcbf29ce484222325u;  // FNV-1a, a word at a time.
+    for (size_t index = 0; index < references.size(); ++index) {
+      const Format format = Format(index);
+      Model model(kernels->name, format, 3);
+      const Floats logits = prefill(model);
+      // A last bit can tip the rounding of a quantized input.
+      expect(relative_error(logits, references[index]) < (is_quantized(format) ? 3e-2 : 1e-5),
+             kernels->name, format, "the logits are far from those of the portable kernels");
+      expect(speculate(model) == logits, kernels->name, format,
+             "a tree and a prefill give different bits");
+      for (float logit : logits) digest = (digest ^ bits_in(logit)) * 0x100000001b3u;
+    }
+    std::printf("%s %016llx\n", kernels->name, static_cast<unsigned long long>(digest));
+  }
+}

@@ -1,0 +1,121 @@
+import gc
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from native.parts import (
+    KERNELS,
+    QUANTIZED,
+    VECTOR_KERNELS,
+    VOCABULARY,
+    chain,
+    error,
+    every_format,
+    every_kernel_set,
+    prefill,
+    runtime,
+    same_bits,
+    text,
+    transformer,
+)
+
+from foredraft import _native
+from foredraft._native import Format
+
+CACHE_FORMATS = (Format.f32, Format.f16)
+
+
+@cache
+def program_for(kernels=KERNELS[0], format=Format.f32):
+    return transformer(runtime(kernels), format)
+
+
+@every_format
+def test_vector_kernel_sets_agree_to_the_bit_and_are_close_to_portable(format):
+    cache_format = Format.f16 if format in QUANTIZED else Format.f32
+    logits = {name: prefill(program_for(name, format), text(70), cache_format) for name in KERNELS}
+    for name in VECTOR_KERNELS:
+        assert same_bits(logits[name], logits[KERNELS[0]]), name
+        # A last bit can tip the rounding of a quantized input.
+        assert error(logits[name], logits["portable"]) < (0.02 if format in QUANTIZED else 1e-5)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+@pytest.mark.parametrize(("start", "nodes"), [(0, 9), (59, 12), (64, 5), (40, 70)])
+def test_node_has_the_bits_of_its_text_and_so_has_what_follows_a_gather(
+    kernels, cache_format, start, nodes
+):
+    program, prompt, guesses = program_for(kernels), text(start), text(nodes, seed=1)
+    random = np.random.default_rng(start)
+    parents = [int(random.integers(max(node - 4, -1), node)) for node in range(nodes)]
+    slots = program.new_cache(cache_format)
+    if prompt:
+        program.forward([chain(slots, prompt, outputs=0)], [])
+    logits = program.forward([(slots, start, parents, guesses, nodes)], [])
+
+    path = [nodes - 1]
+    while parents[path[0]] >= 0:
+        path.insert(0, parents[path[0]])
+    slots.gather(start, [start + node for node in path])
+    after = program.forward([chain(slots, [7], start + len(path))], [])
+    expected = prefill(program, [*prompt, *(guesses[node] for node in path), 7], cache_format)
+    assert same_bits(np.vstack([logits[path], after]), expected[start:])
+
+
+@every_kernel_set
+def test_only_the_last_rows_asked_for_get_logits(kernels):
+    program, texts, outputs = program_for(kernels), [text(5), text(70, 1), text(9, 2)], [0, 2, 9]
+    segments = [
+        chain(program.new_cache(Format.f32), tokens, outputs=count)
+        for tokens, count in zip(texts, outputs, strict=True)
+    ]
+    expected = np.vstack([prefill(program, texts[1])[-2:], prefill(program, texts[2])])
+    assert same_bits(program.forward(segments, []), expected)
+    assert program.forward(segments[:1], []).shape == (0, VOCABULARY)
+
+
+@given(st.sampled_from(KERNELS), st.sampled_from(Format), st.sets(st.integers(0, 6), min_size=1))
+def test_trimmed_head_scores_its_panels_alike_and_rules_out_the_rest(kernels, format, panels):
+    program = program_for(kernels, format)
+    whole = prefill(program, text(3))
+    trimmed = program.forward([chain(program.new_cache(Format.f32), text(3))], sorted(panels))
+    scored = ~np.isneginf(trimmed[0])
+    scored_panels = set((np.flatnonzero(scored) // _native.LANES).tolist())
+    assert panels <= scored_panels
+    assert len(scored_panels - panels) <= len(panels) % 2  # Panels are multiplied in pairs.
+    assert same_bits(trimmed[:, scored], whole[:, scored])
+    assert np.isneginf(trimmed[:, ~scored]).all()
+
+
+def test_cache_grows_and_shrinks_by_pages():
+    program = program_for()
+    slots = program.new_cache(Format.f32)
+    assert slots.capacity == 0
+    program.forward([chain(slots, text(129))], [])
+    assert slots.capacity == 3 * _native.PAGE_SLOTS
+    slots.release_after(65)
+    assert slots.capacity == 2 * _native.PAGE_SLOTS
+    found = program.forward([chain(slots, text(129)[65:], 65)], [])
+    assert same_bits(found, prefill(program, text(129))[65:])
+
+
+def test_float16_cache_is_half_the_size():
+    wide, narrow = (program_for().new_cache(format).page_bytes for format in CACHE_FORMATS)
+    assert wide == 2 * narrow > 0
+
+
+def test_program_keeps_its_runtime_and_weights_alive():
+    program = transformer(_native.Runtime(KERNELS[0], 2))
+    gc.collect()
+    assert same_bits(prefill(program, text(20)), prefill(program_for(), text(20)))
+
+
+def test_logits_outlive_the_next_pass_and_the_program():
+    program = transformer(runtime())
+    logits = prefill(program, text(4))
+    prefill(program, text(90, seed=1))
+    del program
+    assert same_bits(logits, prefill(program_for(), text(4)))
