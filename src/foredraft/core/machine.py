@@ -15,7 +15,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     """The CPUs of the affinity mask, within the container's quota."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    # A second thread on a core adds no arithmetic, but helps a small machine to fill its memory bus.
+    # A second thread on a core adds no arithmetic, but helps a small machine fill its memory bus.
     cores = min(allowed, max(psutil.cpu_count(logical=False) or logical, 4))
     for group in _control_groups(root, "cpu"):
         limit = _numbers(group, "cpu.max") or _numbers(
@@ -31,10 +31,7 @@ def free_memory(root: Path = Path("/")) -> int:
     free = int(psutil.virtual_memory().available)
     for group in _control_groups(root, "memory"):
         if limit := _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes"):
-            with suppress(OSError):
-                words = (group / "memory.stat").read_text().split()
-                usage = dict(zip(words[::2], words[1::2], strict=False))
-                free = min(free, limit[0] - int(usage.get("anon") or usage.get("total_rss") or 0))
+            free = min(free, limit[0] - _held_memory(group))
     return max(free, 0)
 
 
@@ -58,6 +55,17 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
                 mount = root / "sys/fs/cgroup" / (controller if controllers else "")
                 group = Path(name.lstrip("/"))
                 yield from (mount / part for part in (group, *group.parents))
+
+
+def _held_memory(group: Path) -> int:
+    """Leaves out cached files, which the kernel gives up on demand."""
+    try:
+        words = (group / "memory.stat").read_text().split()
+    except OSError:
+        return 0
+    usage = dict(zip(words[::2], words[1::2], strict=False))
+    kinds = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
+    return sum(int(usage.get(kind, 0)) for kind in kinds)
 
 
 def _numbers(group: Path, *files: str) -> list[int]:

@@ -1,8 +1,9 @@
 """Finds a model by Hub id or folder, and fetches its weights only when they are needed."""
 
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
@@ -23,10 +24,11 @@ class Checkpoint:
     def __init__(self, name: str, progress: bool = False) -> None:
         self.name = name
         self._bar = tqdm if progress else _NoBar
-        self._local = (folder := Path(name).expanduser()).is_dir() and name != ""
+        # Unlike Path's methods, these raise nothing for an overlong name or an unknown ~user.
+        self._local = os.path.isdir(folder := os.path.expanduser(name))
         if self._local:
-            self.folder = folder
-        elif folder.exists() or name.startswith(("/", ".", "~")):
+            self.folder = Path(folder)
+        elif os.path.exists(folder) or name.startswith(("/", ".", "~")):
             raise ModelError(
                 f"{shown(name)} is not a folder. Give the folder that holds config.json and the "
                 "safetensors weights, or a Hub id."
@@ -37,7 +39,7 @@ class Checkpoint:
                     name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=_NoBar
                 )
             self.folder = Path(found)
-        if not (self.folder / "config.json").is_file():
+        if not os.path.isfile(self.folder / "config.json"):
             raise ModelError(
                 f"{name} has no config.json. Give a model in the Hugging Face transformers format."
             )
@@ -81,12 +83,15 @@ class Checkpoint:
 
     def _weights(self, file: str) -> Path:
         path = self.folder / file
-        if not path.is_file() and not self._local:
-            with _fetching(self.name):
+        if not os.path.isfile(path) and not self._local:
+            with _fetching(self.name), suppress(errors.RemoteEntryNotFoundError):
                 revision = self.folder.name
                 hub.hf_hub_download(self.name, file, revision=revision, tqdm_class=self._bar)
-        if not path.is_file():
-            raise _no_weights(self.name, file)
+        if not os.path.isfile(path):
+            raise ModelError(
+                f"{self.name} has no {file}. Foredraft reads only safetensors weights: fetch the "
+                "missing file, or convert the model with save_pretrained() in transformers."
+            )
         return path
 
     def _json(self, file: str) -> dict[str, Any]:
@@ -107,19 +112,10 @@ class _NoBar(tqdm):
         super().__init__(*args, **{**options, "disable": True})
 
 
-def _no_weights(name: str, file: str = _SINGLE) -> ModelError:
-    return ModelError(
-        f"{name} has no {file}. Foredraft reads only safetensors weights: fetch the missing file, "
-        "or convert the model with save_pretrained() in transformers."
-    )
-
-
 @contextmanager
 def _fetching(name: str) -> Iterator[None]:
     try:
         yield
-    except errors.RemoteEntryNotFoundError as error:
-        raise _no_weights(name) from error
     except Exception as error:
         raise ModelError(_explain(name, error)) from error
 

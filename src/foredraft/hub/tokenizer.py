@@ -50,7 +50,7 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
         """None for a text of far more than `limit` tokens, which is found from its start alone."""
-        size = 16 * limit
+        size = 16 * max(limit, 1)
         while True:
             try:
                 text[:size].encode()

@@ -10,6 +10,7 @@ from foredraft.core.errors import ModelError, shown
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import DTYPES, Tensor, widen
 
+_HEAD = "lm_head.weight"
 _ACTIVATIONS = {
     "silu": Activation.silu,
     "swish": Activation.silu,
@@ -52,6 +53,8 @@ class Graph:
     """Checks each tensor that a description names against the shape that the config implies."""
 
     def __init__(self, checkpoint: Checkpoint, prefix: str, context: int) -> None:
+        if context < 1:
+            raise ValueError(f"its context holds {context} tokens")
         self.context = context
         self.steps: list[Step] = []
         self.weights: set[Weights] = set()
@@ -67,6 +70,12 @@ class Graph:
     def table(self, name: str, rows: int, width: int) -> Weights:
         return self._keep(Weights((self._tensor(name, rows, width),), rows, width, table=True))
 
+    def embedding(self, name: str, rows: int, width: int, tied: bool) -> Weights:
+        """A tied table is saved once, and some tools keep the head's name for it."""
+        if tied and self._find(name) is None and self._find(_HEAD):
+            name = _HEAD
+        return self.table(name, rows, width)
+
     def embed(self, table: Weights) -> Value:
         return self._add(table.inputs, lambda matrix: _native.embed_tokens(matrix(table)))
 
@@ -77,18 +86,10 @@ class Graph:
         return self._add(2 * len(frequencies), lambda _: _native.rotary_angles(frequencies))
 
     def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        weight = self._tensor(f"{name}.weight", x.width)
-        return self._add(
-            x.width, lambda _: _native.normalize(_floats([weight]), [], epsilon, False), x
-        )
+        return self._norm(x, name, epsilon, centre=False)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        weight, bias = (self._tensor(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return self._add(
-            x.width,
-            lambda _: _native.normalize(_floats([weight]), _floats([bias]), epsilon, True),
-            x,
-        )
+        return self._norm(x, name, epsilon, centre=True)
 
     def linear(
         self,
@@ -111,9 +112,9 @@ class Graph:
         )
 
     def head(self, x: Value, embedding: Weights, tied: bool) -> Value:
-        if tied and "lm_head.weight" not in self._checkpoint.tensors:
+        if tied and self._find(_HEAD) is None:
             return self._product(x, embedding, [], None)
-        return self._product(x, self.table("lm_head.weight", embedding.outputs, x.width), [], None)
+        return self._product(x, self.table(_HEAD, embedding.outputs, x.width), [], None)
 
     def activate(self, x: Value, name: str, *, gated: bool = False) -> Value:
         if name not in _ACTIVATIONS:
@@ -130,6 +131,15 @@ class Graph:
             lambda _: _native.attention(heads, kv_heads, dim, scale, angles is not None),
             qkv,
             angles,
+        )
+
+    def _norm(self, x: Value, name: str, epsilon: float, centre: bool) -> Value:
+        if not epsilon >= 0:
+            raise ValueError(f"the epsilon of {name} is {epsilon}")
+        weight = [self._tensor(f"{name}.weight", x.width)]
+        bias = [self._tensor(f"{name}.bias", x.width)] if centre else []
+        return self._add(
+            x.width, lambda _: _native.normalize(_floats(weight), _floats(bias), epsilon, centre), x
         )
 
     def _product(
@@ -153,9 +163,12 @@ class Graph:
         self.steps.append(Step(make, tuple(value for value in inputs if value is not None)))
         return Value(len(self.steps) - 1, width)
 
+    def _find(self, name: str) -> Tensor | None:
+        tensors = self._checkpoint.tensors
+        return tensors.get(self._prefix + name) or tensors.get(name)
+
     def _tensor(self, name: str, *shape: int) -> Tensor:
-        tensors, model = self._checkpoint.tensors, self._checkpoint.name
-        tensor = tensors.get(self._prefix + name) or tensors.get(name)
+        tensor, model = self._find(name), self._checkpoint.name
         cure = "Use the config.json that came with these weights."
         if tensor is None:
             raise ModelError(f"The weights of {model} lack {name}, which its config needs. {cure}")

@@ -1,6 +1,7 @@
 """The Model and Cache contracts over the C++ core."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from foredraft import _native
 from foredraft.core.contracts import Segment
@@ -28,8 +29,9 @@ class NativeCache:
 
     def commit(self, path: Iterable[int]) -> None:
         nodes = list(path)
-        if [self.pending_parents[node] for node in nodes] != [-1, *nodes][:-1]:
-            raise ValueError("Only a branch that starts at the committed text can be committed.")
+        for parent, node in pairwise([-1, *nodes]):
+            if not 0 <= node < self.pending or self.pending_parents[node] != parent:
+                raise ValueError("Only a pending branch from the committed text can be committed.")
         tokens = [self.pending_tokens[node] for node in nodes]
         self.pending_tokens, self.pending_parents = [], []
         self.slots.gather(self.length, [self.length + node for node in nodes])
@@ -72,8 +74,8 @@ class NativeModel:
             fields.append((cache.slots, cache.length, parents, segment.tokens, segment.outputs))
         logits = self._program.forward(fields, groups)
         for cache, segment in zip(caches, segments, strict=True):
-            cache.pending_tokens += segment.tokens
-            cache.pending_parents += segment.parents
+            cache.pending_tokens.extend(segment.tokens)
+            cache.pending_parents.extend(segment.parents)
         return logits
 
 

@@ -8,8 +8,13 @@ import numpy as np
 
 from foredraft.runtimes.native.graph import Graph, Value
 
+_WIDEST_HEAD = 4096  # The core's limit. Here no tensor has vouched for the width yet.
 
+
+@np.errstate(divide="raise", invalid="raise", over="raise")
 def rotary_angles(graph: Graph, rope: Mapping[str, Any], dim: int) -> Value:
+    if dim > _WIDEST_HEAD:
+        raise graph.unsupported("head_dim", dim)
     if rope.get("partial_rotary_factor", 1) != 1:
         raise graph.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)

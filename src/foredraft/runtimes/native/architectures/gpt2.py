@@ -14,7 +14,7 @@ def describe(checkpoint: Checkpoint) -> Graph:
     def dense(x: Value, name: str, outputs: int, plus: Value | None = None) -> Value:
         return g.linear(x, {name: outputs}, bias=True, transposed=True, plus=plus)
 
-    embedding = g.table("wte.weight", c.vocab_size, width)
+    embedding = g.embedding("wte.weight", c.vocab_size, width, c.tie_word_embeddings)
     x = g.add_positions(g.embed(embedding), g.table("wpe.weight", c.n_positions, width))
     for i in range(c.n_layer):
         scale = (width // heads) ** -0.5 if c.scale_attn_weights else 1.0

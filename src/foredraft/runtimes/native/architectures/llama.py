@@ -12,7 +12,7 @@ def describe(checkpoint: Checkpoint) -> Graph:
     heads, kv_heads = c.num_attention_heads, c.num_key_value_heads
 
     angles = rotary_angles(g, c.rope_parameters, dim)
-    embedding = g.table("embed_tokens.weight", c.vocab_size, width)
+    embedding = g.embedding("embed_tokens.weight", c.vocab_size, width, c.tie_word_embeddings)
     x = g.embed(embedding)
     for layer in (f"layers.{i}" for i in range(c.num_hidden_layers)):
         h = g.rms_norm(x, f"{layer}.input_layernorm", c.rms_norm_eps)
