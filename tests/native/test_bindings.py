@@ -1,4 +1,4 @@
-"""Whatever Python passes is run or refused. The sanitizers see the stray reads that do not crash."""
+"""Whatever Python passes is run or refused. The sanitizers see stray reads that do not crash."""
 
 from contextlib import suppress
 from functools import cache

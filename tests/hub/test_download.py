@@ -1,0 +1,185 @@
+"""Checkpoints from a mock Hub on loopback.
+
+The Hub library reads its variables on import, so each fetch is a process of its own.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+NAME, COMMIT, TOKEN = "maker/model", "c" * 40, "hf_made_up"
+FETCH = """
+import sys
+from foredraft.core.errors import ModelError
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.runtimes.native.architectures import describe
+
+try:
+    checkpoint = Checkpoint(sys.argv[1])
+    describe(checkpoint) if sys.argv[2:] else checkpoint.tensors
+    print("fetched")
+except ModelError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        status, headers, body = self.server.answer(
+            urlsplit(self.path).path, self.headers["Authorization"] == f"Bearer {TOKEN}"
+        )
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    """Holds one model, which is public, gated or private."""
+
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home, self.files, self.access, self.paths = home, {}, "public", []
+        threading.Thread(target=self.serve_forever, args=[0.01]).start()
+
+    def publish(self, folder):
+        self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def answer(self, path, authorized):
+        self.paths.append(path)
+        if NAME not in path or (self.access == "private" and not authorized):
+            return 401, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
+        digests = {name: hashlib.sha1(body).hexdigest() for name, body in self.files.items()}
+        if "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(body), "oid": digests[name]}
+                for name, body in self.files.items()
+            ]
+            return 200, {}, listing
+        if path.startswith("/api/"):
+            return 200, {}, {"id": NAME, "sha": COMMIT}
+        if self.access == "gated" and not authorized:
+            return 401, {"X-Error-Code": "GatedRepo"}, {"error": "Access is restricted"}
+        if (name := path.partition(f"{COMMIT}/")[2]) not in self.files:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{digests[name]}"'}, self.files[name]
+
+    def fetch(self, *arguments, **variables):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and "proxy" not in name.lower()
+        }
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
+        command = [sys.executable, "-c", FETCH, *(arguments or [NAME])]
+        done = subprocess.run(
+            command, env=inherited | own | variables, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0, done.stderr
+        assert len(done.stdout) < 500 + 2 * len(str(self.home))
+        (line,) = done.stdout.splitlines()
+        return line
+
+    def was_asked_for(self, ending):
+        return any(path.endswith(ending) for path in self.paths)
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path):
+    hub = Hub(tmp_path)
+    hub.publish(checkpoint())
+    yield hub
+    hub.stop()
+
+
+def test_only_the_needed_files_are_downloaded(hub, checkpoint):
+    hub.publish(checkpoint(shard="30KB"))
+    hub.files |= {"pytorch_model.bin": b"1", "onnx/extra.json": b"{}", "spare.safetensors": b"2"}
+    assert hub.fetch() == "fetched"
+    assert not hub.was_asked_for((".bin", "extra.json", "spare.safetensors"))
+
+
+def test_unknown_model_suggests_the_spelling_or_a_token(hub):
+    message = hub.fetch("maker/modle")
+    assert "the Hub has no such model" in message
+    assert "Check the spelling; for a private model, set HF_TOKEN" in message
+
+
+@pytest.mark.parametrize(("access", "cause"), [("gated", "is gated"), ("private", "no such model")])
+def test_restricted_model_asks_for_a_token_and_is_fetched_with_it(hub, access, cause):
+    hub.access = access
+    message = hub.fetch()
+    assert cause in message
+    assert "HF_TOKEN" in message
+    assert hub.fetch(HF_TOKEN=TOKEN) == "fetched"
+
+
+def test_offline_mode_asks_the_hub_nothing_and_uses_what_was_downloaded(hub):
+    assert "offline mode is on. Unset HF_HUB_OFFLINE" in hub.fetch(HF_HUB_OFFLINE="1")
+    assert not hub.paths
+    assert hub.fetch() == "fetched"
+    hub.paths.clear()
+    assert hub.fetch(HF_HUB_OFFLINE="1") == "fetched"
+    next(hub.home.glob("**/model.safetensors")).unlink()
+    assert "not fully downloaded" in hub.fetch(HF_HUB_OFFLINE="1")
+    assert not hub.paths
+
+
+def test_unreachable_hub_points_to_the_network(hub):
+    hub.stop()
+    message = hub.fetch()
+    assert "could not be downloaded" in message
+    assert "Check the network" in message
+
+
+def test_downloaded_model_needs_no_hub(hub):
+    assert hub.fetch() == "fetched"
+    hub.stop()
+    assert hub.fetch() == "fetched"
+
+
+def test_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    assert "'mamba', which Foredraft does not run. Pick a model" in hub.fetch(NAME, "describe")
+    assert not hub.was_asked_for(".safetensors")
+
+
+def test_pickled_weights_are_not_downloaded(hub):
+    hub.files["pytorch_model.bin"] = hub.files.pop("model.safetensors")
+    assert "has no model.safetensors. Foredraft reads only safetensors" in hub.fetch()
+    assert not hub.was_asked_for(".bin")
+
+
+def test_shard_that_the_hub_lacks_is_named(hub, checkpoint):
+    hub.publish(checkpoint(shard="30KB"))
+    shard = min(name for name in hub.files if name.endswith(".safetensors"))
+    del hub.files[shard]
+    assert f"has no {shard}" in hub.fetch()
+
+
+def test_deleting_truncated_weights_as_advised_mends_the_model(hub):
+    assert hub.fetch() == "fetched"
+    blob = next(hub.home.glob("**/model.safetensors")).resolve()
+    blob.chmod(0o600)
+    os.truncate(blob, 1000)
+    assert f"Delete {blob} and download it again" in hub.fetch()
+    blob.unlink()
+    assert hub.fetch() == "fetched"

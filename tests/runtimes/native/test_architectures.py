@@ -1,0 +1,132 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from runtimes.passes import divergence, load, prefill, reference, text
+from safetensors.torch import load_file, save_file
+
+from foredraft.core.contracts import chain
+from foredraft.hub.checkpoint import Checkpoint
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = [
+    ("llama", {"num_key_value_heads": 4}),
+    ("llama", {"num_key_value_heads": 1}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True}),
+    ("llama", {"mlp_bias": True}),
+    ("llama", {"head_dim": 22}),
+    ("llama", {"hidden_act": "gelu", "rms_norm_eps": 0.1}),
+    ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}),
+    ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 3.0}}),
+    ("gpt2", {"tie_word_embeddings": False}),
+    ("gpt2", {"n_embd": 39, "n_head": 3, "n_inner": 77}),
+    ("gpt2", {"activation_function": "relu", "layer_norm_epsilon": 0.1}),
+    ("gpt2", {"scale_attn_weights": False}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+]
+PROSE = (
+    "The lighthouse keeper climbed the 112 steps each evening, trimmed the wick and wrote the "
+    "weather in his log. One night in March the fog came in so thick that he could not see the "
+    "rail, and he rang the bell until morning.\n\ndef mean(values):\n    return sum(values) / "
+    "len(values)\n\nThe sky is blue because"
+)
+
+
+def assert_matches_transformers(folder):
+    tokens = text(150)
+    np.testing.assert_allclose(prefill(load(folder), tokens), reference(folder, tokens), atol=2e-4)
+
+
+def rewritten(folder, destination, change):
+    shutil.copytree(folder, destination, dirs_exist_ok=True)
+    tensors = change(load_file(folder / "model.safetensors"))
+    save_file(tensors, destination / "model.safetensors", {"format": "pt"})
+    return destination
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
+def test_any_stored_form_matches_transformers(checkpoint, kind, dtype, sharded):
+    folder = checkpoint(kind, dtype=dtype, shard="30KB" if sharded else "1GB")
+    assert (len(list(folder.glob("*.safetensors"))) > 1) == sharded
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize(("kind", "changes"), VARIANTS, ids=lambda value: str(value)[:44])
+def test_variant_matches_transformers(checkpoint, kind, changes):
+    assert_matches_transformers(checkpoint(kind, **changes))
+
+
+def test_checkpoint_of_the_bare_model_needs_no_prefix(checkpoint, tmp_path):
+    def strip(tensors):
+        return {name.removeprefix("transformer."): value for name, value in tensors.items()}
+
+    assert_matches_transformers(rewritten(checkpoint("gpt2"), tmp_path, strip))
+
+
+def test_layers_of_mixed_types_can_share_a_matrix(checkpoint, tmp_path):
+    def mix(tensors):
+        types = {"k_proj": torch.bfloat16, "v_proj": torch.float16}
+        return {
+            name: value.to(types.get(name.split(".")[-2], torch.float32))
+            for name, value in tensors.items()
+        }
+
+    assert_matches_transformers(rewritten(checkpoint(), tmp_path, mix))
+
+
+def test_tied_table_may_be_stored_under_the_heads_name(checkpoint, tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+        return tensors
+
+    assert_matches_transformers(rewritten(checkpoint(tie_word_embeddings=True), tmp_path, rename))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_matrices_read_in_many_chunks_match_transformers(checkpoint, monkeypatch, kind):
+    monkeypatch.setattr("foredraft.runtimes.native.loader._CHUNK_BYTES", 1)
+    assert_matches_transformers(checkpoint(kind))
+
+
+# Some rows of GPT-2's logits lie near -200, where the two attention implementations of transformers
+# differ from each other by 1.8e-3. So a few of its rows get an allowance for their size.
+@pytest.mark.parametrize(
+    ("name", "rtol"), [("HuggingFaceTB/SmolLM2-135M", 0), ("openai-community/gpt2", 2e-5)]
+)
+def test_real_model_has_the_logits_and_greedy_tokens_of_transformers(name, rtol):
+    source, model = Checkpoint(name), load(name)
+    prompt = source.tokenizer.encode(PROSE, model.context, add_special_tokens=True)
+    cache, rows, unseen = model.open(), [], prompt
+    for _ in range(32):
+        rows.append(model.forward([chain(cache, unseen, len(unseen))]))
+        cache.commit(range(len(unseen)))
+        unseen = [int(rows[-1][-1].argmax())]
+    logits, expected = np.vstack(rows), reference(source.folder, cache.tokens)
+    np.testing.assert_allclose(logits, expected, rtol=rtol, atol=1e-3)
+    assert np.mean(np.abs(logits - expected).max(1) <= 1e-3) >= 0.9
+    ours = np.take_along_axis(expected, logits.argmax(1)[:, None], 1)[:, 0]
+    assert (expected.max(1) - ours <= 1e-3).all()
+
+
+@pytest.mark.parametrize(("weights", "bound"), [("int8", 0.003), ("int4", 0.2)])
+def test_real_model_stays_close_when_quantized(weights, bound):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    tokenizer = Checkpoint(name).tokenizer
+    tokens, sample = (
+        tokenizer.encode(words, 1000, add_special_tokens=True)
+        for words in (PROSE, "Why do tides differ? In 1833, Whewell drew the first map of them.")
+    )
+    quantized = prefill(load(name, weights, sample=sample), tokens)
+    assert 0 < divergence(prefill(load(name), tokens), quantized) < bound
