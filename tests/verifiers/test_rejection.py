@@ -1,0 +1,174 @@
+"""Every way that the dice can fall is followed, so these distributions are exact."""
+
+import numpy as np
+import pytest
+from fakes import (
+    Clock,
+    FakeModel,
+    drafting,
+    engine_for,
+    exact_distribution,
+    finish,
+    hashed,
+    roofline,
+    start,
+)
+
+from foredraft.core.draft import Draft, Guess, Verdict
+from foredraft.core.sampling import Sampler, Sampling
+from foredraft.drafters.lookup import Lookup
+from foredraft.drafters.recycle import Recycle
+from foredraft.verifiers.rejection import Rejection
+
+PROMPT = [0, 1, 2, 3, 0, 1, 2, 3, 0]
+TARGET, DRAFT, SUBDRAFT = (hashed(4, seed, spread=0.7) for seed in range(3))
+FILTERED = Sampling(0.8, top_k=3, top_p=0.85, min_p=0.2, repetition_penalty=1.3)
+
+
+class RedrawsFromTheTarget(Rejection):
+    """The classic mistake: after a rejection it draws from p, not from the residual."""
+
+    def verify(self, draft, logits, sampler):
+        branch = []
+        p = sampler.distribution(logits[0], branch)
+        for guess in draft.guesses:
+            q = 1 if guess.q is None else guess.q[guess.token]
+            if not sampler.dice.chance(min(1, p[guess.token] / q)):
+                break
+            branch.append(guess.token)
+            p = sampler.distribution(logits[len(branch)], branch)
+        return Verdict(list(range(len(branch))), sampler.dice.pick(p))
+
+
+def target_distribution(sampling, length):
+    def decode(dice):
+        text = list(PROMPT)
+        for _ in range(length):
+            text.append(dice.pick(Sampler(sampling, text, 4).distribution(TARGET(text), [])))
+        return tuple(text[len(PROMPT) :])
+
+    return exact_distribution(decode)
+
+
+def distance(a, b):
+    return sum(abs(a.get(outcome, 0) - b.get(outcome, 0)) for outcome in {*a, *b}) / 2
+
+
+def step(rule, sampler, target, draft, gamma):
+    """The tokens of one step of the papers' algorithm."""
+    text, tokens, guesses = sampler.text, [], []
+    for node in range(gamma):
+        q = sampler.distribution(draft(text + tokens), tokens)
+        tokens.append(sampler.dice.pick(q))
+        guesses.append(Guess(tokens[-1], node - 1, q=q))
+    logits = np.stack([target(text + tokens[:n]) for n in range(gamma + 1)])
+    verdict = rule.verify(Draft(guesses), logits, sampler)
+    return [*tokens[: len(verdict.path)], verdict.next_token]
+
+
+def error_of_the_rule(rule, sampling):
+    def decode(dice):
+        sampler = Sampler(sampling, text := list(PROMPT), 4)
+        sampler.dice = dice
+        while (left := len(PROMPT) + 3 - len(text)) > 0:
+            text += step(rule, sampler, TARGET, DRAFT, left - 1)
+        return tuple(text[len(PROMPT) :])
+
+    return distance(exact_distribution(decode), target_distribution(sampling, 3))
+
+
+def error_of_the_engine(rule, levels, gamma, sampling=FILTERED):
+    """Also the stats of every run."""
+    runs = []
+
+    def decode(dice):
+        clock = Clock()
+        sources = {
+            "lookup": Lookup,
+            "recycle": Recycle,
+            "draft": ("draft", FakeModel(DRAFT, clock=clock, cost=roofline(0.005, 8))),
+            "tiny": ("tiny", FakeModel(SUBDRAFT, clock=clock, cost=roofline(0.0001, 8))),
+            "narrow": ("narrow", FakeModel(lambda text: DRAFT(text)[:3], clock=clock)),
+        }
+        team = [[sources[name] for name in level] for level in levels]
+        engine, drafter = (
+            engine_for(FakeModel(TARGET, clock=clock)),
+            drafting(*team, gamma=gamma, vocabulary=4),
+        )
+        request = start(engine, PROMPT, 4, drafter, sampling=sampling, rule=rule)
+        request.sampler.dice = dice
+        runs.append(finish(engine, request).stats)
+        return tuple(request.result.token_ids)
+
+    return distance(exact_distribution(decode), target_distribution(sampling, 4)), runs
+
+
+@pytest.mark.parametrize(("q", "p", "chance"), [(0.6, 0.8, 1), (0.7, 0.75, 1), (0.5, 0.2, 0.4)])
+def test_a_guess_is_accepted_with_probability_p_over_q(q, p, chance):
+    def accepted(dice):
+        sampler = Sampler(Sampling(1.0), [0], 2)
+        sampler.dice = dice
+        draft = Draft([Guess(0, q=np.array([q, 1 - q]))])
+        return len(Rejection().verify(draft, np.log(np.float32([[p, 1 - p]] * 2)), sampler).path)
+
+    assert exact_distribution(accepted)[1] == pytest.approx(chance)
+
+
+@pytest.mark.parametrize(("gamma", "mean"), [(2, 10 / 9), (3, 38 / 27)])
+def test_the_mean_number_accepted_is_the_papers(gamma, mean):
+    p = np.log(np.float32([1 / 3, 2 / 3]))
+
+    def accepted(dice):
+        sampler = Sampler(Sampling(1.0), [0], 2)
+        sampler.dice = dice
+        return len(step(Rejection(), sampler, lambda _: p, lambda _: p[::-1], gamma)) - 1
+
+    counts = exact_distribution(accepted)
+    assert sum(count * chance for count, chance in counts.items()) == pytest.approx(mean)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(1.0),
+        Sampling(1.5, top_k=2),
+        Sampling(0.7, top_p=0.7),
+        Sampling(1.0, min_p=0.4),
+        FILTERED,
+    ],
+    ids=["greedy", "unfiltered", "top-k", "top-p", "min-p", "all"],
+)
+def test_the_rule_keeps_the_targets_distribution(sampling):
+    assert error_of_the_rule(Rejection(), sampling) < 1e-12
+
+
+@pytest.mark.parametrize("gamma", [1, 2, "auto"])
+@pytest.mark.parametrize(
+    "levels",
+    [
+        [["draft"]],
+        [["lookup"]],
+        [["lookup", "recycle", "draft", "tiny"]],
+        [["draft"], ["lookup"]],
+        [["draft"], ["tiny"]],
+    ],
+    ids=str,
+)
+def test_the_engine_keeps_the_targets_distribution(levels, gamma):
+    error, runs = error_of_the_engine(Rejection(), levels, gamma)
+    assert error < 1e-12
+    assert any(stats.accepted for stats in runs)
+    assert any(stats.accepted < stats.drafted for stats in runs)
+
+
+def test_a_draft_that_lacks_some_tokens_keeps_the_targets_distribution():
+    error, runs = error_of_the_engine(Rejection(), [["narrow"]], 2)
+    assert error < 1e-12
+    assert any(stats.accepted for stats in runs)
+
+
+def test_a_wrong_rule_fails_the_same_checks():
+    assert error_of_the_rule(RedrawsFromTheTarget(), FILTERED) > 0.01
+    assert error_of_the_engine(RedrawsFromTheTarget(), [["draft"]], 1)[0] > 0.01
+    assert error_of_the_engine(RedrawsFromTheTarget(), [["lookup"]], 1)[0] > 0.01
