@@ -40,7 +40,7 @@ class Request:
             if reason := self._emit(token, origin):
                 break
         emitted = len(self.pieces) - before
-        self.tally.record(draft, verdict, emitted, now)
+        self.tally.record(draft, verdict, emitted, reason is not None, now)
         if reason:
             self.result = Result(
                 "".join(piece.text for piece in self.pieces),

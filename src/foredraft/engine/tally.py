@@ -17,15 +17,15 @@ class Tally:
         self._tried_at: Counter[int] = Counter()
         self._accepted_at: Counter[int] = Counter()
 
-    def record(self, draft: Draft, verdict: Verdict, emitted: int, now: float) -> None:
-        """Guesses beyond the `emitted` tokens lie past a stop, and do not count."""
+    def record(self, draft: Draft, verdict: Verdict, emitted: int, last: bool, now: float) -> None:
+        """In the last step, guesses deeper than `emitted` lie past the stop, and do not count."""
         if not self._steps:
             self._first_token = now
         self._last_token = now
         self._steps += 1
         self._tokens += emitted
         for guess, depth in zip(draft.guesses, draft.depths(), strict=True):
-            self._drafted[guess.drafter] += depth <= emitted
+            self._drafted[guess.drafter] += depth <= emitted or not last
         parents = {guess.parent for guess in draft.guesses}
         self._tried_at.update(
             i for i, n in enumerate([ROOT, *verdict.path][:emitted]) if n in parents
@@ -54,8 +54,8 @@ class Tally:
                 self._accepted_at[depth] / tried for depth, tried in sorted(self._tried_at.items())
             ],
             drafters={
-                name: DrafterStats(self._drafted[name], self._accepted[name], seconds.get(name, 0))
-                for name in {**seconds, **self._drafted}
+                name: DrafterStats(self._drafted[name], self._accepted[name], spent)
+                for name, spent in {**dict.fromkeys(self._drafted, 0.0), **seconds}.items()
             },
         )
 

@@ -14,7 +14,11 @@ class Transcript:
         self._decode = decode
         self._stops = stops
         self._held = ""  # Whole characters that may yet turn out to begin a stop string.
-        self._restart(list(context))
+        # Some decoders spoil a whole run of byte tokens that starts or ends inside a character.
+        window = list(context)
+        while _BROKEN in decode(window):
+            del window[0]
+        self._restart(window)
 
     def add(self, token: int) -> str:
         self._window.append(token)
