@@ -18,7 +18,7 @@ from foredraft.api.options import (
     number,
 )
 from foredraft.api.prompts import Encoded, Encoder, Prompt
-from foredraft.api.teams import Slot, arrange, assemble
+from foredraft.api.teams import Slot, arrange, assemble, require_sound
 from foredraft.control.controller import Controller
 from foredraft.core.contracts import rewind
 from foredraft.core.defaults import DEFAULT_MODEL
@@ -58,6 +58,7 @@ class LLM:
             raise InputError(f"model must be a Hub id or a folder, not {shown(model)}.")
         method = {"draft": draft, "subdraft": subdraft, "gamma": gamma, "verify": verify}
         self._method = Method().updated(checked(method))
+        require_sound(self._method)
         require_one_of("weights", weights, WEIGHT_FORMATS)
         require_one_of("runtime", runtime, ("auto", "native"))
         available = _native.available_kernels()
@@ -129,14 +130,16 @@ class LLM:
         self._idle = None
 
     def _pieces(self, request: Request, slot: Slot) -> Iterator[Piece]:
+        sent = 0
         try:
             while request.result is None:
+                yield from request.pieces[sent:]
                 sent = len(request.pieces)
                 with self._lock:
                     self._engine.step([request])
-                yield from request.pieces[sent:]
         finally:
-            self._idle = slot
+            self._idle = slot  # Before the last pieces, since a reader may stop at the result.
+        yield from request.pieces[sent:]
 
     def _finish(self, prompts: list[Encoded], options: dict[str, Any]) -> list[Result]:
         results: dict[int, Result] = {}

@@ -48,7 +48,8 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "gamma": (Integral, lambda x: 0 <= x <= 256, "auto, or a whole number from 0 to 256"),
     "threads": (Integral, lambda x: 1 <= x <= 1024, "a whole number from 1 to 1024"),
 }
-_FILTERS = ("top_k", "top_p", "min_p", "repetition_penalty")
+_CUTS = ("top_k", "top_p", "min_p")
+_FILTERS = (*_CUTS, "repetition_penalty")
 # Settings of a generation config that would change the text, with the value at which they do not.
 _UNAPPLIED = {
     "num_beams": 1,
@@ -65,6 +66,8 @@ _UNAPPLIED = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
 }
+
+log = logging.getLogger("foredraft")
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ def _checked(name: str, value: Any) -> Any:
     elif name == "prediction":
         if not isinstance(value, str):
             raise InputError(f"prediction must be a string, not {shown(value)}.")
-    elif not (name == "gamma" and value == "auto"):
+    elif not (name == "gamma" and isinstance(value, str) and value == "auto"):
         return number(name, value)
     return value
 
@@ -159,8 +162,9 @@ class Defaults:
         except InputError as error:
             raise ModelError(f"In the generation config of {model}, {error} Mend it.") from error
         self.end_tokens = frozenset(ends)
+        self._warned = False
         if ignored := [key for key, idle in _UNAPPLIED.items() if written.get(key, idle) != idle]:
-            logging.getLogger("foredraft").warning(
+            log.warning(
                 "The generation config of %s sets %s, which Foredraft does not apply.",
                 model,
                 ", ".join(ignored),
@@ -168,5 +172,13 @@ class Defaults:
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
         merged = {"seed": secrets.randbits(64), **self._options, **options}
+        idle = [name for name in _CUTS if name in options]
+        if idle and "temperature" not in options and not merged["temperature"] and not self._warned:
+            self._warned = True
+            log.warning(
+                "Setting %s changes nothing, since this model is greedy by default. "
+                "Set a temperature above 0 to sample.",
+                " or ".join(idle),
+            )
         sampling = {key: merged[key] for key in (*_FILTERS, "temperature", "seed") if key in merged}
         return Settings(Sampling(**sampling), merged.get("max_tokens"), merged.get("stop", ()))

@@ -24,6 +24,10 @@ class Encoder:
 
     def prompt(self, prompt: Prompt, raw: bool) -> Encoded:
         if isinstance(prompt, list | tuple):
+            if any(isinstance(first, Mapping) for first in prompt[:1]):
+                raise InputError("These are messages, not a prompt. Pass them to chat or stream.")
+            if any(isinstance(first, str | list | tuple) for first in prompt[:1]):
+                raise InputError("One prompt is needed here, not a list. Pass a list to generate.")
             return Encoded(self._fitted(prompt), continued=True)
         if not isinstance(prompt, str):
             raise InputError(f"A prompt is a string or a list of token ids, not {shown(prompt)}.")

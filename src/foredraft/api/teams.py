@@ -33,25 +33,30 @@ class Slot:
         self.prompt = prompt
 
 
-def arrange(method: Method, models: Models) -> Levels:
-    """Each subdraft drafts for the last model named before it."""
-    levels = [models.resolve(method.draft)]
-    names: list[str] = []
-    for name in models.resolve(method.subdraft):
-        if name in FREE_DRAFTERS or not any(name in level for level in levels):
-            names.append(name)
-            if name not in FREE_DRAFTERS:
-                levels.append(tuple(names))
-                names = []
-        elif "auto" not in method.subdraft:
-            raise InputError(f"{name} cannot be its own subdraft. Pick a cheaper drafter.")
-    levels += [tuple(names)] if names else []
-    if len(levels) > 1 and set(levels[0]) <= set(FREE_DRAFTERS) and "auto" not in method.draft:
+def require_sound(method: Method) -> None:
+    """Judges by the names alone, so that a mistake costs no download."""
+    if set(method.subdraft) - {"none"} and set(method.draft) <= {"none", *FREE_DRAFTERS}:
         raise InputError(
             "subdraft speeds up a draft model, but draft names none. Set draft to a model or to "
             "self:int4, or leave subdraft out."
         )
-    return levels
+    for name in method.subdraft:
+        if name in method.draft and name not in ("auto", "none", *FREE_DRAFTERS):
+            raise InputError(f"{name} cannot be its own subdraft. Pick a cheaper drafter.")
+
+
+def arrange(method: Method, models: Models) -> Levels:
+    """Each subdraft drafts for the last model named before it."""
+    require_sound(method)
+    levels = [models.resolve(method.draft)]
+    names: list[str] = []
+    for name in models.resolve(method.subdraft):
+        if name in FREE_DRAFTERS:
+            names.append(name)
+        elif name not in levels[0]:  # Which `auto`, at either level, can bring about.
+            levels.append((*names, name))
+            names = []
+    return [*levels, tuple(names)] if names else levels
 
 
 def assemble(
