@@ -1,0 +1,57 @@
+from fakes import GREEDY, FakeModel, drafting, generate, reciting
+
+from foredraft.core.sampling import Sampler
+from foredraft.drafters.lookup import Lookup, Prediction
+from foredraft.drafters.source import Node, Scene
+
+
+def guesses(source, text, branch=b""):
+    scene, node = Scene(Sampler(GREEDY, list(text), 256), coupled=True), Node(text[-1])
+    found = source.guess(scene, node)
+    for token in branch:
+        found = source.guess(scene, node := node.child(token))
+    return {chr(token): confidence for token, confidence in found.items()}
+
+
+def test_lookup_continues_the_longest_match():
+    assert set(guesses(Lookup(), b"abcX bcY cZ abc")) == {"X"}
+    assert guesses(Lookup(), b"abc") == {}
+
+
+def test_lookup_offers_each_continuation_of_an_ambiguous_match():
+    found = guesses(Lookup(), b"1abX2abY3ab")
+    assert set(found) == {"X", "Y"}
+    assert sum(found.values()) < 1
+
+
+def test_lookup_follows_a_branch_whoever_guessed_it():
+    assert set(guesses(Lookup(), b"abcd xyz ab", b"c")) == {"d"}
+    assert set(guesses(Lookup(), b"abcd xyz ab", b"xy")) == {"z"}
+
+
+def test_lookup_is_surer_of_a_longer_match():
+    assert guesses(Lookup(), b"abcdefX abcdef")["X"] > guesses(Lookup(), b"abcdefX f")["X"]
+
+
+def test_lookup_copies_from_the_output_too():
+    script = b">" + b"abcdefgh" * 10
+    stats = generate(FakeModel(reciting(script)), script[:1], 80, drafting([Lookup], gamma=7)).stats
+    assert stats.steps <= 20
+    assert stats.drafters["lookup"].accepted == stats.drafted
+
+
+def test_a_prediction_is_followed_from_its_start_whatever_the_prompt():
+    assert set(guesses(Prediction(b"hello", 3), b"hel")) == {"h"}
+    assert set(guesses(Prediction(b"hello", 1), b">he", b"ll")) == {"o"}
+
+
+def test_a_prediction_is_found_again_after_an_edit():
+    old, new = b"def area(r): return 3.14 * r ** 2", b">def SIZE(r): return 3.14 * r ** 2"
+    drafter = drafting([lambda: Prediction(old, 1)], gamma=8)
+    result = generate(FakeModel(reciting(new)), new[:1], len(new) - 1, drafter)
+    assert result.text == new[1:].decode()
+    assert result.stats.drafters["prediction"].accepted >= len(old) - 12
+
+
+def test_a_prediction_that_has_run_out_offers_nothing():
+    assert guesses(Prediction(b"abc", 1), b">abc") == {}
