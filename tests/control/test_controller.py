@@ -17,7 +17,7 @@ def invented(length, seed=0):
 def guessing(script, skill, seed=0):
     """Honest logits: at position i, the first choice is right about `skill(i)` of the time."""
     random = np.random.default_rng(seed)
-    table = np.zeros((len(script) + 300, VOCABULARY), np.float32)
+    table = np.zeros((len(script) + 1, VOCABULARY), np.float32)
     for i, token in enumerate(script):
         first = random.beta(3 * skill(i), 3 * (1 - skill(i)))
         chances = np.array(
@@ -29,7 +29,9 @@ def guessing(script, skill, seed=0):
             choices[rank] = token
         table[i] = np.log(rest / VOCABULARY)
         table[i, choices] = np.log(chances + 1e-9)
-    return lambda text: table[len(text)]
+    # It finds its place by the last token, so that like a real model it can read just the end.
+    places = {token: i + 1 for i, token in enumerate(script)}
+    return lambda text: table[places.get(text[-1], 0)]
 
 
 def boasting(script):
