@@ -109,7 +109,7 @@ class Checkpoint:
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "disable": True})
+        super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
 
 @contextmanager

@@ -101,9 +101,8 @@ class Graph:
         plus: Value | None = None,
     ) -> Value:
         """Several layers, by name and width, side by side in one product."""
-        order = slice(None, None, -1 if transposed else 1)
         tensors = tuple(
-            self._tensor(f"{name}.weight", *(width, x.width)[order])
+            self._tensor(f"{name}.weight", *((x.width, width) if transposed else (width, x.width)))
             for name, width in layers.items()
         )
         biases = [self._tensor(f"{name}.bias", width) for name, width in layers.items() if bias]
