@@ -130,8 +130,8 @@ NB_MODULE(_native, m) {
   nb::class_<Operation>(m, "Operation").def_ro("width", &Operation::width);
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Runtime>, int>())
-      .def("add", &Program::add)
-      .def("new_cache", &Program::new_cache)
+      .def("add", &Program::add, Unlocked())
+      .def("new_cache", &Program::new_cache, Unlocked())
       .def("forward", &forward);
   nb::class_<Roofline>(m, "Roofline")
       .def(nb::init<std::shared_ptr<Runtime>, size_t>())

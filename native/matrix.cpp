@@ -70,7 +70,8 @@ void Matrix::read_row(int row, float* out) const {
 }
 
 void Matrix::multiply(const Rows& x, const std::vector<int>& panels, const float* bias,
-                      const Rows* residual, const Rows& out, Buffer& scratch) const {
+                      const Rows* residual, const Rows& out, Buffer& scratch,
+                      const Matrix* next) const {
   const Kernels& kernels = runtime_->kernels;
   // A band of rows must stay in cache while the whole matrix streams past it.
   const int bands = divide_up(x.count, is_quantized(format_) ? kMaxRows : kMaxRows / 2);
@@ -83,6 +84,9 @@ void Matrix::multiply(const Rows& x, const std::vector<int>& panels, const float
         kernels.prepare(format_, x[first + row], inputs_, emphasis_.data(), row, rows, inputs);
       }
     });
+    if (const Matrix* coming = band + 1 < bands ? this : next) {
+      runtime_->pool.expect(coming->data_.data(), coming->data_.size() / 2);
+    }
     // Pairing the two halves of the list gives each thread two long sequential streams.
     runtime_->pool.run(pairs, [&](int pair, int) {
       Product product{format_, {}, blocks(), inputs, rows, {}, {}, {}, out.stride()};

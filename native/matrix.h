@@ -34,8 +34,9 @@ class Matrix {
   void read_row(int row, float* out) const;
 
   // out = x Wᵀ + bias + residual, for the listed panels, which must be an even number.
+  // `next` is the matrix that will be needed after this one, or null.
   void multiply(const Rows& x, const std::vector<int>& panels, const float* bias,
-                const Rows* residual, const Rows& out, Buffer& scratch) const;
+                const Rows* residual, const Rows& out, Buffer& scratch, const Matrix* next) const;
 
   const Runtime& runtime() const { return *runtime_; }
   int outputs() const { return outputs_; }

@@ -173,10 +173,11 @@ Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool r
                         matrix->multiply(step.in[0], step.columns ? *step.columns : panels,
                                          bias.empty() ? nullptr : bias.data(),
                                          residual ? &step.in[1] : nullptr, step.out,
-                                         step.scratch[0]);
+                                         step.scratch[0], step.next_matrix);
                       }};
   if (residual) operation.input_widths.push_back(matrix->outputs());
   operation.runtime = &matrix->runtime();
+  operation.matrix = matrix.get();
   return operation;
 }
 

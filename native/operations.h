@@ -18,6 +18,7 @@ struct Step {
   Rows out;
   int layer;                        // How many attention operations came before.
   const std::vector<int>* columns;  // The only panels of `out` that are wanted, or null.
+  const Matrix* next_matrix;        // That a later operation multiplies by, or null.
   std::vector<Buffer>& scratch;     // One for each thread.
 };
 
@@ -28,6 +29,7 @@ struct Operation {
 
   bool reads_batch = false;          // Whether it needs to know which token a row is.
   const Runtime* runtime = nullptr;  // That its weights are packed for.
+  const Matrix* matrix = nullptr;    // That it multiplies by.
   LayerShape layer{0, 0};            // What it keeps in the cache.
   int vocabulary = kMaxWidth;        // The tokens and positions that it can take.
   int context = kMaxWidth;

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "memory.h"
@@ -13,6 +14,7 @@ namespace {
 constexpr int kIdleSpinMicroseconds = 1000;
 // Longer than a task. Past it the straggler has probably lost its core, and sleeping lends it ours.
 constexpr int kFinishSpinMicroseconds = 150;
+constexpr size_t kLookAheadBytes = 128 << 10;  // Of each run. Both must stay in a core's own cache.
 
 int forks() {
   static std::atomic<int> count{0};
@@ -30,14 +32,14 @@ void relax() {
 
 }  // namespace
 
-template <class Ready>
-void Pool::Signal::wait(int spin_microseconds, const Ready& ready) {
+template <class Ready, class Idle>
+void Pool::Signal::wait(int spin_microseconds, const Ready& ready, const Idle& idle) {
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::chrono::microseconds(spin_microseconds);
   do {
     for (int i = 0; i < 32; ++i) {
       if (ready()) return;
-      relax();
+      idle();
     }
   } while (Clock::now() < deadline);
   std::unique_lock lock(mutex_);
@@ -95,7 +97,8 @@ void Pool::dispatch(int count, const void* task, Call call) {
   ++job_;
   crew_->started.notify();
   drain(0);
-  crew_->finished.wait(kFinishSpinMicroseconds, [&] { return unfinished_ == 0; });
+  crew_->finished.wait(
+      kFinishSpinMicroseconds, [&] { return unfinished_ == 0; }, [&] { look_ahead(0); });
 }
 
 void Pool::drain(int thread) {
@@ -113,9 +116,29 @@ void Pool::drain(int thread) {
   if (done && unfinished_.fetch_sub(done) == done) crew_->finished.notify();
 }
 
+void Pool::expect(const char* data, size_t bytes) {
+  expected_bytes_.store(bytes, std::memory_order_relaxed);
+  expected_.store(reinterpret_cast<uintptr_t>(data), std::memory_order_relaxed);
+}
+
+// A prefetch cannot fault, so an address that has gone stale does no harm.
+void Pool::look_ahead(int thread) {
+  Share& own = shares_[thread];
+  const uintptr_t data = expected_.load(std::memory_order_relaxed);
+  const size_t bytes = expected_bytes_.load(std::memory_order_relaxed), share = bytes / threads();
+  if (own.fetching != data) own.fetching = data, own.fetched = 0;
+  if (own.fetched >= std::min(share, kLookAheadBytes)) return relax();
+  for (int line = 0; line < 8; ++line, own.fetched += 64) {
+    const uintptr_t address = data + thread * share + own.fetched;
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void*>(address + bytes), 0, 2);
+  }
+}
+
 void Pool::serve(int thread) {
   for (uint32_t seen = 0;;) {
-    crew_->started.wait(kIdleSpinMicroseconds, [&] { return job_ != seen; });
+    crew_->started.wait(
+        kIdleSpinMicroseconds, [&] { return job_ != seen; }, [&] { look_ahead(thread); });
     seen = job_;
     if (stopping_) return;
     drain(thread);

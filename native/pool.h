@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -22,6 +20,10 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
+  // Names two runs of `bytes` that a coming job will share out in order. Threads that have to wait
+  // fetch the start of their shares meanwhile, so memory stays busy between two matrices.
+  void expect(const char* data, size_t bytes);
+
   int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls task(index, thread) for each index under `count`. A task must not throw.
@@ -37,13 +39,15 @@ class Pool {
 
   struct alignas(128) Share {
     std::atomic<uint64_t> range{0};  // The next task in the low half, the end in the high half.
+    alignas(128) uintptr_t fetching = 0;  // What its thread is looking ahead into, and how far.
+    size_t fetched = 0;
   };
 
   // Spins briefly for a condition, then sleeps until `notify`.
   class Signal {
    public:
-    template <class Ready>
-    void wait(int spin_microseconds, const Ready& ready);
+    template <class Ready, class Idle>
+    void wait(int spin_microseconds, const Ready& ready, const Idle& idle);
     void notify();
 
    private:
@@ -60,6 +64,7 @@ class Pool {
 
   void dispatch(int count, const void* task, Call call);
   void drain(int thread);
+  void look_ahead(int thread);
   void serve(int thread);
   void stop();
 
@@ -71,6 +76,8 @@ class Pool {
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint32_t> job_{0};
   std::atomic<bool> stopping_{false};
+  std::atomic<uintptr_t> expected_{0};
+  std::atomic<size_t> expected_bytes_{0};
 };
 
 }  // namespace foredraft

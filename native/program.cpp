@@ -71,7 +71,11 @@ int Program::add(const Operation& operation, const std::vector<int>& inputs) {
             "an input has the wrong width");
   }
   for (int input : inputs) nodes_[input].last_reader = index;
-  nodes_.push_back({operation, inputs, index});
+  for (int before = index - 1; operation.matrix && before >= 0 && !nodes_[before].next_matrix;
+       --before) {
+    nodes_[before].next_matrix = operation.matrix;
+  }
+  nodes_.push_back({operation, inputs, index, nullptr});
   if (operation.layer.heads) layers_.push_back(operation.layer);
   vocabulary_ = std::min(vocabulary_, operation.vocabulary);
   context_ = std::min(context_, operation.context);
@@ -104,7 +108,7 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
   const auto is_live = [&](int value, int at) {
     return value >= 0 && nodes_[value].last_reader >= at;
   };
-  Step step{*runtime_, batch, {}, {}, 0, nullptr, scratch_};
+  Step step{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_};
   int count = static_cast<int>(batch.rows.size());
   for (int index = 0; index <= last; ++index) {
     const Node& node = nodes_[index];
@@ -117,6 +121,7 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
     for (int input : node.inputs) step.in.push_back(values[input]);
     step.out = values[index] = rows_in(buffers_[vacant], count, node.operation.width);
     if (index == last && !panels.empty()) step.columns = &panels;
+    step.next_matrix = node.next_matrix;
     node.operation.run(step);
     step.layer += node.operation.layer.heads > 0;
 
@@ -141,8 +146,8 @@ Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operatio
 
   const int count = static_cast<int>(tokens.size());
   std::vector<Buffer> buffers(inputs.size() + 1), scratch(runtime->pool.threads());
-  Step step{*runtime, batch,   {},     rows_in(buffers.back(), count, operation.width),
-            0,        nullptr, scratch};
+  Step step{*runtime, batch,   {},      rows_in(buffers.back(), count, operation.width),
+            0,        nullptr, nullptr, scratch};
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Rows rows = rows_in(buffers[i], count, operation.input_widths[i]);
     for (int row = 0; row < count; ++row) {

@@ -32,6 +32,7 @@ class Program {
     Operation operation;
     std::vector<int> inputs;
     int last_reader;
+    const Matrix* next_matrix;
   };
 
   std::shared_ptr<Runtime> runtime_;

@@ -45,7 +45,7 @@ void strip_tile(const Strip<T>& s) {
     }
     UNROLL for (int r = 0; r < R; ++r) {
       const F32 factor = splat(s.left[r * s.left_stride + step]);
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(columns[v], factor, sums[r][v]);
+      UNROLL for (int v = 0; v < V; ++v) accumulate(sums[r][v], columns[v], factor);
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {

@@ -24,7 +24,6 @@ constexpr int weight_offset(Format format) {
 
 #ifdef DOT_PAIRS
 typedef int8_t I8 __attribute__((vector_size(kWidth * 4)));
-typedef uint16_t Halves __attribute__((vector_size(kWidth * 4)));
 
 #ifdef SIMD_AVX512
 INLINE I32 pair_products(I32 a, I32 b) { return (I32)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
@@ -39,10 +38,10 @@ INLINE I32 with_signs(I32 a, I32 of) { return (I32)_mm256_sign_epi8((__m256i)a, 
 #endif
 #endif
 
+// On x86 the sums are added in assembly, or GCC would copy, reorder and spill them.
 template <Format F>
 INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #if defined(DOT_VNNI)
-  // In assembly because GCC copies the sum to another register around each intrinsic.
 #ifdef SIMD_AVX512
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
 #else
@@ -52,11 +51,11 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #elif defined(DOT_PAIRS)
   if constexpr (F == Format::int4) {
     // Two 16-bit sums a lane. They may wrap on the way, but end within 32 * 8 * 127.
-    sum = (I32)((Halves)sum + (Halves)pair_products(weights, inputs));
+    asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pair_products(weights, inputs)));
   } else {
-    sum += add_halves(pair_products(magnitudes(weights), with_signs(inputs, weights)));
+    const I32 products = pair_products(magnitudes(weights), with_signs(inputs, weights));
+    asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(products)));
   }
-  asm("" : "+v"(sum));  // Keeps the compiler from reordering the sums and running out of registers.
   return sum;
 #elif defined(SIMD_NEON) && defined(__ARM_FEATURE_DOTPROD)
   return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);

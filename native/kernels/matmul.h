@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kPrefetchBytes = 4096;
 // Bytes of each panel that all the row tiles work through while they sit in the nearest cache.
+// Floats are summed a chunk at a time, which also keeps the rounding error small.
 constexpr int kChunkBytes = 8192;
 constexpr int kSumsStride = 2 * kLanes;
 
@@ -49,14 +50,12 @@ INLINE void prefetch_line(const Tile& tile, size_t& offset) {
 }
 
 template <Format F, int R, int P>
-void float_tile(const Tile& given) {
+NOINLINE void float_tile(const Tile& given) {
   constexpr int V = P * kParts, kPairBytes = block_bytes(F) / (kBlock / 2);
   const Tile tile = given;
   size_t ahead = tile.prefetch_from;
   F32 sums[R][V];
-  UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = load(tile.sums + r * kSumsStride + v * kWidth);
-  }
+  UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = F32{};
   for (int block = tile.first_block; block < tile.end_block; ++block) {
     const float* x =
         static_cast<const float*>(tile.inputs) + size_t(block) * tile.all_rows * kBlock;
@@ -70,20 +69,23 @@ void float_tile(const Tile& given) {
         }
         UNROLL for (int r = 0; r < R; ++r) {
           const F32 input = splat(x[r * kBlock + k]);
-          UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(weights[v], input, sums[r][v]);
+          UNROLL for (int v = 0; v < V; ++v) accumulate(sums[r][v], weights[v], input);
         }
         // With 16 registers there is no room to keep a loaded pair for its second half.
-        if constexpr (kAccumulators <= 12) asm volatile("" ::: "memory");
+        if constexpr (kAccumulators <= 12) reload();
       }
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int v = 0; v < V; ++v) store(tile.sums + r * kSumsStride + v * kWidth, sums[r][v]);
+    UNROLL for (int v = 0; v < V; ++v) {
+      float* total = tile.sums + r * kSumsStride + v * kWidth;
+      store(total, load(total) + sums[r][v]);
+    }
   }
 }
 
 template <Format F, int R, int P>
-void integer_tile(const Tile& given) {
+NOINLINE void integer_tile(const Tile& given) {
   constexpr int V = P * kParts, kHalves = F == Format::int4 ? 2 : 1;
   const Tile tile = given;
   size_t ahead = tile.prefetch_from;
@@ -108,9 +110,10 @@ void integer_tile(const Tile& given) {
           const I32 inputs = splat(load<int32_t>(x[r].values + k + 4 * half));
           UNROLL for (int v = 0; v < V; ++v) sums[r][v] = dot<F>(sums[r][v], weights[v], inputs);
         }
-        if constexpr (kAccumulators <= 12) asm volatile("" ::: "memory");
+        if constexpr (kAccumulators <= 12) reload();
       }
     }
+    reload();  // The totals stay in memory: the integer sums need the registers.
     F32 scales[V];
     UNROLL for (int v = 0; v < V; ++v) scales[v] =
         load_scales<F>(tile.panels[v / kParts], block, v % kParts);
@@ -153,14 +156,12 @@ void multiply_as(const Product& product) {
 
   const int rows = product.rows, tiles = divide_up(rows, kTileRows);
   const int short_tile = rows / tiles, long_tiles = rows % tiles;
-  // A lone tile that takes both panels has nothing to share, and runs through them in one go.
-  const int stride = rows * 2 * kParts <= kRoom<F> ? product.blocks : kChunkBlocks;
   const size_t share = kChunk / tiles, step = divide_up(kChunk, tiles * kPrefetches);
   alignas(64) float sums[kMaxRows * kSumsStride];
   std::memset(sums, 0, rows * kSumsStride * sizeof(float));
 
-  for (int block = 0; block < product.blocks; block += stride) {
-    const int end = least(block + stride, product.blocks);
+  for (int block = 0; block < product.blocks; block += kChunkBlocks) {
+    const int end = least(block + kChunkBlocks, product.blocks);
     const size_t turn = end - block == kChunkBlocks ? share : panel_bytes(F, end - block) / tiles;
     size_t ahead = panel_bytes(F, block) + kChunk - share + kPrefetchBytes;
     for (int t = 0, row = 0; t < tiles; ++t, ahead += turn) {

@@ -155,7 +155,8 @@ INLINE void quantize_inputs(Format format, F32 (&x)[kBlockVectors], QuantizedInp
   typedef int8_t Bytes __attribute__((vector_size(kWidth)));
   F32 peaks = {}, totals = {};
   UNROLL for (int i = 0; i < kBlockVectors; ++i) peaks = larger(absolute(x[i]), peaks);
-  out.scale = largest(peaks) / 127.0f;
+  // The last term passes on a NaN, which the transform has spread to every lane.
+  out.scale = largest(peaks) / 127.0f + x[0][0] * 0.0f;
   const F32 unit = reciprocal(splat(out.scale));
   UNROLL for (int i = 0; i < kBlockVectors; ++i) {
     const F32 level = nearest(clamp(x[i] * unit, -127.0f, 127.0f));

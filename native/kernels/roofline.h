@@ -34,30 +34,33 @@ INLINE void obscure([[maybe_unused]] V& value) {
 }
 
 template <class V, class Step>
-float repeat(int64_t steps, V operand, Step step) {
-  V sums[kAccumulators];
-  UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = operand;
-  for (; steps > 0; steps -= kAccumulators) {
-    UNROLL for (int i = 0; i < kAccumulators; ++i) {
-      obscure(operand);
-      sums[i] = step(sums[i], operand);
+float repeat(int64_t steps, V weights, Step step) {
+  constexpr int kChains = 12;
+  V sums[kChains], inputs = weights;
+  obscure(weights);
+  UNROLL for (int i = 0; i < kChains; ++i) sums[i] = inputs;
+  for (; steps > 0; steps -= kChains) {
+    UNROLL for (int i = 0; i < kChains; ++i) {
+      obscure(inputs);
+      step(sums[i], weights, inputs);
     }
   }
   V total = {};
-  UNROLL for (int i = 0; i < kAccumulators; ++i) total += sums[i];
+  UNROLL for (int i = 0; i < kChains; ++i) total += sums[i];
   return total[0];
 }
 
 float churn(Format format, int64_t multiply_adds) {
-  if (!is_quantized(format)) {
-    return repeat(multiply_adds / kWidth, splat(1e-3f),
-                  [](F32 sum, F32 x) { return fma(x, x, sum); });
-  }
-  const int64_t steps = multiply_adds / (4 * kWidth);
+  const int64_t steps = multiply_adds / kWidth;
   if (format == Format::int8) {
-    return repeat(steps, splat(1), [](I32 sum, I32 x) { return dot<Format::int8>(sum, x, x); });
+    return repeat(steps / 4, I32{},
+                  [](I32& sum, I32 w, I32 x) { sum = dot<Format::int8>(sum, w, x); });
   }
-  return repeat(steps, splat(1), [](I32 sum, I32 x) { return dot<Format::int4>(sum, x, x); });
+  if (format == Format::int4) {
+    return repeat(steps / 4, I32{},
+                  [](I32& sum, I32 w, I32 x) { sum = dot<Format::int4>(sum, w, x); });
+  }
+  return repeat(steps, splat(1e-3f), [](F32& sum, F32 w, F32 x) { accumulate(sum, w, x); });
 }
 
 }  // namespace

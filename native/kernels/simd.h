@@ -22,6 +22,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace foredraft {
@@ -115,6 +116,16 @@ INLINE F32 fma(F32 a, F32 b, F32 c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// sum = fma(a, b, sum), in the same register. Left to choose, GCC moves sums around and spills
+// them.
+INLINE void accumulate(F32& sum, F32 a, F32 b) {
+#if defined(SIMD_AVX512) || defined(SIMD_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
 #endif
 }
 
@@ -213,6 +224,9 @@ INLINE F32 exponential(F32 input) {
   UNROLL for (int i = 0; i < 7; ++i) series = fma(series, r, splat(kTerms[i]));
   return select(input >= -87.0f, series * (F32)((U32)(to_int(n) + 127) << 23), F32{});
 }
+
+// Stops the compiler from carrying values from memory in registers across this point.
+INLINE void reload() { asm volatile("" ::: "memory"); }
 
 // The address may lie outside any object, hence the arithmetic on integers.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address)); }
