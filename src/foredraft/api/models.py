@@ -32,7 +32,8 @@ _SAMPLE = (
     "The ferry left at 6:45, twenty minutes late, and Mara asked: why do tides differ so much from "
     "one coast to the next? Explain it simply, then check this code.\n\n"
     "def height(t, a=1.8):\n    return a * cos(2 * pi * t / 12.42)  # metres\n\n"
-    "Water piles up where a bay narrows, so 3 + 9 = 12 metres is possible. Das Meer ist heute ruhig."
+    "Water piles up where a bay narrows, so 3 + 9 = 12 metres is possible. "
+    "Das Meer ist heute ruhig."
 )
 
 log = logging.getLogger("foredraft")

@@ -1,16 +1,18 @@
 """Prices rows and draft passes in tokens, so that each step can buy what pays."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from foredraft.control.cost import CostCurve
+from foredraft.control.cost import MAX_GUESSES, CostCurve
 from foredraft.control.odds import Odds
 from foredraft.core.draft import Budget
 
 _LEAST_CHANCE = 0.02  # Under this, a guess is not worth even the Python that handles it.
-_CURIOSITY = 0.012  # The share of time spent on draft models that seem not to pay.
+_CURIOSITY = 0.007  # The share of time spent on trying draft models that are out of use.
+_PLAIN_EVERY = 150  # Passes. Without a plain one now and then, nobody would know what it costs.
 
 
 @dataclass
@@ -35,10 +37,8 @@ class Record:
 
     def __init__(self, target: CostCurve, relative_cost: float) -> None:
         self.cost = CostCurve()
-        # Tokens gained for a unit of doubt, by how many passes the step has had. Hopeful at first.
-        self._yields = [Ratio(2.4, 2.0, 0.9) for _ in range(4)]
-        self.acceptance = Ratio(2.8, 4.0, 0.97)  # Of the guesses that it sampled.
         self.credit = 0.0  # Seconds that it may spend without promising a gain.
+        self._skills: dict[str, Ratio] = {}
         self._target, self._relative_cost = target, relative_cost
 
     def seconds(self, rows: int) -> float:
@@ -46,20 +46,33 @@ class Record:
             return self.cost.seconds(rows)
         return self._target.seconds(rows) * self._relative_cost
 
-    def gain(self, turn: int) -> Ratio:
-        return self._yields[min(turn, len(self._yields) - 1)]
+    def chain_rate(self, alpha: float) -> float:
+        """The tokens a second that a plain chain of its guesses would reach."""
+        draft, tokens, best = self.seconds(1), 1.0, 0.0
+        for gamma in range(1, 6):
+            tokens += alpha**gamma
+            best = max(best, tokens / (gamma * draft + self._target.seconds(gamma + 1)))
+        return best
+
+    def skill(self, regime: str, hope: float, certainty: float) -> Ratio:
+        """How often its best guess is right where the free drafters' is wrong.
+
+        Call it once for each new text, which counts as `certainty` guesses at the `hope`d rate.
+        """
+        skill = self._skills.setdefault(regime, Ratio(0.0, 0.0, 0.96))
+        skill.add(certainty * hope, certainty)
+        return skill
 
 
 class Controller:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock = clock
         self.cost = CostCurve()
-        self._speed = Ratio(0.0, 0.0, 0.95)
+        self._speed = Ratio(0.0, 0.0, 0.9)
         self._records: dict[str, Record] = {}
         self._odds: dict[str, Odds] = defaultdict(Odds)
 
     def odds(self, regime: str) -> Odds:
-        """Guesses fare differently when the target is greedy, and under each way of sampling."""
         return self._odds[regime]
 
     def record_of(self, drafter: str, relative_cost: float) -> Record:
@@ -69,8 +82,17 @@ class Controller:
 
     def plan(self, rows: int, requests: int, depth: int) -> Budget:
         """The budget for one of the requests of a pass that has `rows` already."""
-        rate = max(self._speed.value, requests / self.cost.seconds(requests))
+        plain = self.cost.seconds(requests)
+        if not self._speed.below:  # As if four steps had run at twice the speed of plain decoding.
+            self._speed.add(8 * requests, 4 * plain)
+        rate = max(self._speed.value, requests / plain)
+        if rows == 1 and self.cost.since_single >= _PLAIN_EVERY:
+            return Budget(depth, [math.inf] * MAX_GUESSES, rate)
         return budget_for(self.cost, rows, rate, depth)
+
+    def expect_new_text(self) -> None:
+        """How fast one text went says little about the next."""
+        self._speed.above = self._speed.below = 0.0
 
     def record_step(self, tokens: int, seconds: float) -> None:
         self._speed.add(tokens, seconds)

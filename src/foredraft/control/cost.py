@@ -9,14 +9,15 @@ MAX_GUESSES = 63
 # The logarithm of the cost is estimated at these sizes, and interpolated between them.
 _SIZES = np.array([1, 2, 3, 4, 6, 8, 10, 12, 14, 17, 24, 32, 64, 256])
 _LOG_SIZES = np.log(_SIZES)
-# Before any measurement: one read of the weights hides the arithmetic of about eight rows.
-_PRIOR = np.log(1 + (_SIZES / 8.0) ** 4) / 4 + np.log1p(0.01 * np.minimum(_SIZES, 8))
-# Neighbouring sizes err together.
-_KINSHIP = np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
-_SHAPE_VARIANCE = 0.2**2
+# Before any measurement: one read of the weights hides the arithmetic of 1 to 24 rows.
+_KNEES = np.array([1, 2, 3, 4, 6, 8, 8, 12, 12, 16, 24])[:, None]
+_CURVES = np.log1p((_SIZES / _KNEES) ** 4) / 4 + np.log1p(0.01 * np.minimum(_SIZES, 8))
+_CURVES -= _CURVES[:, :1]
+# Beyond what the knee explains, neighbouring sizes err together.
+_SHAPE = np.cov(_CURVES.T) + 0.15**2 * np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
 _NOISE_VARIANCE = 0.06**2
 # Each pass, the machine's speed moves all sizes alike, and the shape much less.
-_DRIFT = 0.03**2 + 0.005**2 * _KINSHIP
+_DRIFT = 0.03**2 + 0.0005 * _SHAPE
 
 
 def _mixture(rows: int) -> list[float]:
@@ -35,8 +36,9 @@ class CostCurve:
 
     def __init__(self) -> None:
         self.measured = False
-        self._mean = _PRIOR.copy()
-        self._covariance = 1 + _SHAPE_VARIANCE * _KINSHIP
+        self.since_single = math.inf  # Passes since one of a single row.
+        self._mean = _CURVES.mean(axis=0)
+        self._covariance = 1 + _SHAPE
         self._seconds = np.exp(_MIXTURES @ self._mean)
 
     def seconds(self, rows: int) -> float:
@@ -53,6 +55,7 @@ class CostCurve:
         return list(slopes.min(axis=1).tolist())
 
     def record(self, rows: int, seconds: float) -> None:
+        self.since_single = 0 if rows == 1 else self.since_single + 1
         known = min(rows, len(self._seconds))
         mixture = _MIXTURES[known - 1]
         surprise = math.log(max(seconds, 1e-9) * known / rows) - mixture @ self._mean
@@ -65,4 +68,4 @@ class CostCurve:
         limit = 2.5 * math.sqrt(variance)  # One pass that lost its core proves little.
         self._mean += shared * (max(-limit, min(surprise, limit)) / variance)
         self._covariance -= shared[:, None] * (shared / variance)
-        self._seconds = np.exp(_MIXTURES @ self._mean)
+        self._seconds = np.maximum.accumulate(np.exp(_MIXTURES @ self._mean))

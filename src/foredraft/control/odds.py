@@ -25,8 +25,13 @@ class Offer:
     @classmethod
     def of(cls, drafter: str, trust: float, confidences: Mapping[int, float]) -> "Offer":
         rest = max(1 - sum(confidences.values()), 1e-3)
-        odds = {token: math.log(c / rest) for token, c in confidences.items() if c > 2e-3}
+        least = max(confidences.values(), default=0) / 300
+        odds = {token: math.log(c / rest) for token, c in confidences.items() if c > least}
         return cls(drafter, trust, odds)
+
+    @property
+    def best(self) -> int | None:
+        return max(self.log_odds, key=self.log_odds.__getitem__, default=None)
 
 
 @dataclass(slots=True)

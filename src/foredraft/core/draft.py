@@ -68,3 +68,9 @@ class Budget:
     depth: int  # The longest branch that the text and the context have room for.
     floors: list[float]  # With n guesses taken, the least chance for which another pays.
     rate: float  # Tokens a second: what time spent on drafting has to earn.
+
+    def priced_at(self, rate: float) -> "Budget":
+        """Time is worth at least the best rate within reach, even while the text goes slower."""
+        if rate <= self.rate:
+            return self
+        return Budget(self.depth, [floor * rate / self.rate for floor in self.floors], rate)

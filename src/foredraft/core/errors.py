@@ -17,7 +17,10 @@ class ModelError(ForedraftError):
 
 def shown(value: object) -> str:
     """A user's value, short enough for a message."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to print a whole number of thousands of digits.
+        return "such a large number"
     return text if len(text) <= 80 else text[:77] + "..."
 
 

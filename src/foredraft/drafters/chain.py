@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from foredraft.control.controller import Controller, budget_for
-from foredraft.core.draft import Budget, Draft, Guess, Logits, Verdict
+from foredraft.core.draft import Budget, Draft, Guess
 from foredraft.drafters.model import ModelSource, Team
 from foredraft.drafters.source import Node, Scene
 from foredraft.drafters.tree import Selection, TreeDrafter, author
@@ -19,12 +19,13 @@ class ChainDrafter(TreeDrafter):
     def __init__(self, team: Team, scene: Scene, controller: Controller, gamma: int | None) -> None:
         super().__init__(team, scene, controller)
         self._gamma = gamma
-        self._names = {source.name for source in (*team.free, *team.models)}
+        self._sampled: dict[tuple[ModelSource, Node], int] = {}
+        self._names = {s.name for s in team.free} | {model.name for model in team.models}
 
     def propose(self, budget: Budget) -> Draft:
         budget = replace(budget, depth=min(budget.depth, self._gamma or len(budget.floors)))
-        node, reach = self._begin(), 1.0
-        self._nodes, guesses = [node], []
+        node, reach = Node(self._scene.text[-1]), 1.0
+        self._nodes, self._sampled, guesses = [node], {}, []
         while node.depth < budget.depth:
             floor = 0.0 if self._gamma else budget.floors[node.depth]
             model = self._model_for(node, reach, floor, budget)
@@ -34,6 +35,7 @@ class ChainDrafter(TreeDrafter):
             if model and not self._scene.coupled:
                 q = model.distribution(node)
                 guess = Guess(self._scene.sampler.dice.pick(q), node.depth - 1, model.name, q)
+                self._sampled[model, node] = guess.token
             else:
                 voices = [offer for name, offer in node.offers.items() if name in self._names]
                 guess = Guess(token, node.depth - 1, author(voices, token))
@@ -41,12 +43,8 @@ class ChainDrafter(TreeDrafter):
             self._nodes.append(node := node.child(guess.token))
         return Draft(guesses)
 
-    def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
-        for node, guess in enumerate(draft.guesses[: len(verdict.path) + 1]):
-            for model in self._team.models:
-                if guess.q is not None and guess.drafter == model.name:
-                    model.record.acceptance.add(node < len(verdict.path), 1)
-        super().observe(draft, verdict, logits)
+    def _pick(self, model: ModelSource, node: Node) -> int | None:
+        return self._sampled.get((model, node), super()._pick(model, node))
 
     def _prospect(self, node: Node, model: ModelSource | None) -> tuple[float, int]:
         """The chance that a guess after the node is accepted, and the likeliest token."""
@@ -54,7 +52,8 @@ class ChainDrafter(TreeDrafter):
         ranked = self._pool(offer for name, offer in node.offers.items() if name in self._names)
         chance, token = ranked[0] if ranked else (0.0, -1)
         if model and not self._scene.coupled:
-            chance = model.record.acceptance.value
+            # An empty offer means scores that are not numbers.
+            chance = max(model.skill.value, 1e-3) if node.offers[model.name].log_odds else 0.0
         return chance, token
 
     def _model_for(
@@ -64,19 +63,16 @@ class ChainDrafter(TreeDrafter):
         if scored := [model for model in self._team.models if model.name in node.offers]:
             return max(scored, key=lambda model: model.trust)
         node.chance = reach
-        here = Selection([node], 0.0, floor)
-        choice = self._choose(self._team.models, here, budget)
-        if choice is None and self._gamma:
-            choice = next(iter(self._options(self._team.models, here, budget)), None)
+        options = self._options(self._team.models, Selection([node], floor), budget)
+        choice = self._choose(options, budget) or (options[0] if self._gamma and options else None)
         if choice is None:
             return None
-        model, before = choice.source, self._prospect(node, None)[0]
-        nodes = [node]
+        model, nodes = choice.model, [node]
         if model.subdraft.free or model.subdraft.models:
-            # To its own drafter, the model is a target that makes about two tokens a pass.
+            # To its own drafters, the model is a target that makes about two tokens a pass.
             cost = model.record.cost
             inner = budget_for(cost, 1, 2 / cost.seconds(1), budget.depth - 1)
-            nodes = self._grow(node, model.subdraft.models, inner).nodes
-        self._score(model, [each for each in nodes if model.can_score(each)])
-        self._credit(model, reach * (self._prospect(node, model)[0] - before), choice.doubt)
+            nodes = self._grow(node, model.subdraft.members().models, inner).nodes
+        with self._timing(model.name):
+            model.score([each for each in nodes if model.can_score(each)])
         return model

@@ -22,6 +22,9 @@ from foredraft.drafters.source import FreeSource, Node, Scene
 
 _WIDTH = 6
 _SHORT_BACKLOG = 16  # This many unseen tokens ride along with the guesses.
+# The skill to expect, and how firmly, of the target's own weights and of another model.
+_OWN, _STRANGE = (0.85, 5.0), (0.7, 1.5)
+_AUDITION_ROWS, _AUDITION_GUESSES = 24, 12
 # Tokenizers number their tokens roughly by frequency. A draft scores this many, and the neighbours
 # of tokens that the text holds or that the target has favoured (FR-Spec, Zhao et al. 2025).
 _FREQUENT_TOKENS = 24576
@@ -57,6 +60,7 @@ class ModelSource:
     def __post_init__(self) -> None:
         # A larger model knows better, and leads when both have spoken.
         self.trust = 1.3 + self.model.weight_bytes / 1e12
+        self.skill = self.record.skill(self.scene.regime, *(_OWN if self.borrowed else _STRANGE))
         self.savings = 0.0  # Seconds put by for catching up with the text.
         self._slots: dict[Node, int] = {}  # Pending in the cache, in this step.
         self._logits: dict[Node, Logits] = {}
@@ -79,6 +83,19 @@ class ModelSource:
     def pass_seconds(self, nodes: int) -> float:
         return self.record.seconds(nodes + (lag if (lag := self.lag()) <= _SHORT_BACKLOG else 0))
 
+    def audition_seconds(self) -> float:
+        return self.record.seconds(_AUDITION_ROWS)
+
+    def audition(self) -> None:
+        """Test a model that has fallen behind on the end of the text, without catching up."""
+        *tokens, last = self.scene.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
+        count = min(_AUDITION_GUESSES, len(tokens))
+        logits = self._forward(chain(self.model.open(), self._readable(tokens), count))
+        hits = int((logits.argmax(axis=1) == [*tokens, last][-count:]).sum())
+        if hits > self.skill.value * count:  # With so little context, a miss proves nothing.
+            for _ in range(count):
+                self.skill.add(hits / count, 1)
+
     def score(self, nodes: Sequence[Node]) -> None:
         """Make offers at these nodes, and at their ancestors, in one pass."""
         while (lag := self.lag()) > _SHORT_BACKLOG:
@@ -89,20 +106,13 @@ class ModelSource:
         tokens = self.scene.text[-1 - lag : -1]
         first = self.cache.pending
         parents = [first + i - 1 if i else -1 for i in range(lag)]
-        fresh: list[Node] = []
-
-        def slot(node: Node | None) -> int:
-            if node is None:
-                return first + lag - 1 if lag else -1
-            if node not in self._slots:
-                parents.append(slot(node.parent))
-                self._slots[node] = first + len(tokens)
-                tokens.append(node.token)
-                fresh.append(node)
-            return self._slots[node]
-
-        for node in nodes:
-            slot(node)
+        fresh = self._unscored(nodes)
+        for node in fresh:
+            parents.append(
+                self._slots[node.parent] if node.parent else first + lag - 1 if lag else -1
+            )
+            self._slots[node] = first + len(tokens)
+            tokens.append(node.token)
         logits = self._forward(Segment(self.cache, self._readable(tokens), parents, len(fresh)))
         self._offer(fresh, logits[:, : self.vocabulary])
 
@@ -118,6 +128,18 @@ class ModelSource:
         self._slots, self._logits = {}, {}
         self._note(favoured)
 
+    def _unscored(self, nodes: Iterable[Node]) -> list[Node]:
+        """With their unscored ancestors, parents first."""
+        found: set[Node] = set()
+        fresh = []
+        for node in nodes:
+            ancestor: Node | None = node
+            while ancestor and ancestor not in self._slots and ancestor not in found:
+                found.add(ancestor)
+                fresh.append(ancestor)
+                ancestor = ancestor.parent
+        return sorted(fresh, key=lambda node: node.depth)
+
     def _forward(self, segment: Segment) -> Logits:
         started = self.clock()
         logits = self.model.forward([segment], self._shortlist)
@@ -131,8 +153,9 @@ class ModelSource:
             imitate = sampler.tilted if self.scene.coupled else sampler.filtered
             logits = np.stack([imitate(self._logits[node], node.branch()) for node in nodes])
         tokens, confidences = top_k(np.ascontiguousarray(logits), min(_WIDTH, logits.shape[1]))
+        heed = min(0.02 + 2.5 * self.skill.value, 1)  # A model that is seldom right cannot be sure.
         for node, best, weights in zip(nodes, tokens.tolist(), confidences.tolist(), strict=True):
-            guesses = {token: weight for token, weight in zip(best, weights, strict=True) if weight}
+            guesses = {t: weight * heed for t, weight in zip(best, weights, strict=True) if weight}
             node.hear(Offer.of(self.name, self.trust, guesses))
 
     def _readable(self, tokens: list[int]) -> list[int]:

@@ -30,6 +30,13 @@ class Node:
     def branch(self) -> list[int]:
         return [*self.parent.branch(), self.token] if self.parent else []
 
+    def dissolve(self) -> None:
+        """Unlink the tree under this node, so that freeing it needs no garbage collection."""
+        nodes = [self]
+        for node in nodes:
+            nodes += node.children.values()
+            node.children = {}
+
     def hear(self, offer: Offer) -> None:
         self.offers[offer.drafter] = offer
         self.ranked = None
@@ -45,6 +52,11 @@ class Scene:
     @property
     def text(self) -> list[int]:
         return self.sampler.text
+
+    @property
+    def regime(self) -> str:
+        """Guesses fare differently when the target is greedy, and under each way of sampling."""
+        return "greedy" if self.sampler.greedy else "coupled" if self.coupled else "independent"
 
     @property
     def noisy(self) -> bool:

@@ -1,9 +1,10 @@
 """One tree from several sources, grown best first."""
 
 import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from foredraft._native import top_k
 from foredraft.control.controller import Controller
@@ -13,55 +14,56 @@ from foredraft.drafters.model import ModelSource, Team
 from foredraft.drafters.source import Node, Scene
 
 # A draft model may read the prompt at once if that takes this share of the target's time for it.
-# Otherwise it waits until the gains that it has missed would have paid for the reading.
-_CATCH_UP_SHARE = 0.04
+# Otherwise it waits until the gains it has missed, and twice as many to come, would pay for it.
+_CATCH_UP_SHARE, _FORESIGHT = 0.04, 3
+
+
+@dataclass(frozen=True)
+class Selection:
+    nodes: list[Node]  # Likeliest first, so the root leads and parents precede children.
+    bar: float  # The chance that a newcomer has to beat.
 
 
 @dataclass(frozen=True)
 class Consultation:
     """A pass that a draft model could make."""
 
-    source: ModelSource
-    doubt: float  # The expected tokens that hang on nodes with no likely guess.
+    model: ModelSource
+    nodes: list[Node]
     seconds: float
-    profit: float  # In tokens.
-
-
-@dataclass(frozen=True)
-class Selection:
-    nodes: list[Node]  # Likeliest first, so the root leads and parents precede children.
-    value: float  # Expected tokens, less the price of the rows.
-    bar: float  # The chance that a newcomer has to beat.
+    profit: float  # Expected tokens, less those that the time would have made otherwise.
 
 
 class TreeDrafter:
     """Asks the free sources at every node, and a draft model while its pass should pay.
 
     A pass scores all the nodes that the model has not seen, whoever guessed them. So cheap guesses
-    speed up a costly drafter, and the costly one weeds them for the target.
+    speed up a costly drafter, and the costly one weeds them for the target: a hierarchy of any
+    depth is one tree, on which the cheapest model works first.
     """
 
     def __init__(self, team: Team, scene: Scene, controller: Controller) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._team, self._members = team, team.members()
         self._scene, self._clock = scene, controller.clock
-        sampler = scene.sampler
-        self._odds = controller.odds("greedy" if sampler.greedy else f"coupled={scene.coupled}")
+        self._odds = controller.odds(scene.regime)
         self._nodes: list[Node] = []  # Of the current draft, root first.
-        self._turns: Counter[ModelSource] = Counter()  # Passes in this step.
+        self._recent = 0.0  # The longest accepted branch of late.
         self._born: float | None = self._clock()
+        controller.expect_new_text()
 
     def propose(self, budget: Budget) -> Draft:
-        root = self._begin()
-        self._nodes = self._grow(root, self._team.models, budget).nodes
+        # However sure the drafters are, they must earn their way to long branches.
+        budget = replace(budget, depth=min(budget.depth, int(2 + 3 * self._recent)))
+        for model in self._members.models:
+            budget = budget.priced_at(model.record.chain_rate(model.skill.value))
+        self._nodes = self._grow(Node(self._scene.text[-1]), self._members.models, budget).nodes
         index = {node: i for i, node in enumerate(self._nodes, start=ROOT)}
         return Draft(
             [
-                Guess(
-                    node.token, index[node.parent], author(node.parent.offers.values(), node.token)
-                )
+                Guess(node.token, index[parent], author(parent.offers.values(), node.token))
                 for node in self._nodes
-                if node.parent
+                if (parent := node.parent)
             ]
         )
 
@@ -69,43 +71,44 @@ class TreeDrafter:
         nodes, self._nodes = self._nodes or [Node(self._scene.text[-1])], []
         path = [nodes[node + 1] for node in (ROOT, *verdict.path)]
         came = [*(node.token for node in path[1:]), verdict.next_token]
+        self._recent = max(len(verdict.path), 0.8 * self._recent)
         for node, token in zip(path, came, strict=True):
-            offers = [offer for offer in node.offers.values() if offer.log_odds]
-            self._odds.learn(offers, token)
-            # The free sources must stay calibrated by themselves, to judge when a model is needed.
-            free = [o for o in offers if any(o.drafter == s.name for s in self._members.free)]
-            if 0 < len(free) < len(offers):
-                self._odds.learn(free, token)
+            self._learn(node, token)
         for source in self._members.free:
-            started = self._clock()
-            source.learn(self._scene, nodes, logits)
-            self.seconds[source.name] += self._clock() - started
+            with self._timing(source.name):
+                source.learn(self._scene, nodes, logits)
         if self._members.models:
             last = verdict.path[-1] + 1 if verdict.path else 0
             favoured = came + top_k(logits[last : last + 1], 2)[0][0].tolist()
             for model in self._members.models:
                 model.settle(path, favoured)
-        if self._born is not None:
-            for model in self._members.models:
-                model.savings = _CATCH_UP_SHARE * (self._clock() - self._born)
-            self._born = None
+                if self._born is not None:
+                    model.savings = _CATCH_UP_SHARE * (self._clock() - self._born)
+        self._born = None
+        nodes[0].dissolve()
 
-    def _begin(self) -> Node:
-        self._turns.clear()
-        return Node(self._scene.text[-1])
+    def _learn(self, node: Node, token: int) -> None:
+        offers = [offer for offer in node.offers.values() if offer.log_odds]
+        if models := [model for model in self._members.models if model.name in node.offers]:
+            free = [offer for offer in offers if all(offer.drafter != m.name for m in models)]
+            if not (ranked := self._pool(free)) or ranked[0][1] != token:
+                for model in models:
+                    model.skill.add(self._pick(model, node) == token, 1)
+            if len(free) < len(offers):
+                # They must stay calibrated by themselves, to judge when a model is needed.
+                self._odds.learn(free, token)
+        self._odds.learn(offers, token)
+
+    def _pick(self, model: ModelSource, node: Node) -> int | None:
+        """The one token that a model staked on."""
+        return node.offers[model.name].best
 
     def _grow(self, root: Node, models: Sequence[ModelSource], budget: Budget) -> Selection:
         selection = self._select(root, budget)
-        while choice := self._choose(models, selection, budget):
-            source = choice.source
-            if source.subdraft.models:
-                selection = self._grow(root, source.subdraft.models, budget)
-            if not (nodes := _open_nodes(source, selection, budget)):
-                break
-            before, doubt = selection.value, self._doubt(nodes, selection.bar)
-            self._score(source, nodes)
+        while choice := self._choose(self._options(models, selection, budget), budget):
+            with self._timing(choice.model.name):
+                choice.model.score(choice.nodes)
             selection = self._select(root, budget)
-            self._credit(source, selection.value - before, doubt)
         return selection
 
     def _select(self, root: Node, budget: Budget) -> Selection:
@@ -113,7 +116,7 @@ class TreeDrafter:
         floors, least = budget.floors, min(budget.floors)
         nodes: list[Node] = []
         frontier: list[tuple[float, int, Node, int]] = []  # -chance, order, parent, token
-        node, value, order = root, 0.0, 0
+        node, order = root, 0
         root.chance = 1.0
         while True:
             nodes.append(node)
@@ -123,23 +126,21 @@ class TreeDrafter:
                         break
                     heapq.heappush(frontier, (-chance, order := order + 1, node, token))
             taken = len(nodes) - 1
-            if not frontier or taken == len(floors) or -frontier[0][0] < floors[taken]:
-                return Selection(
-                    nodes, value, min(node.chance, floors[min(taken, len(floors) - 1)])
-                )
+            if taken == len(floors):
+                return Selection(nodes, node.chance)
+            if not frontier or -frontier[0][0] < floors[taken]:
+                return Selection(nodes, min(node.chance, floors[taken]))
             loss, _, parent, token = heapq.heappop(frontier)
             node = parent.child(token)
             node.chance = -loss
-            value += node.chance - floors[taken]
 
     def _ranked(self, node: Node) -> list[tuple[float, int]]:
         if node.ranked is None:
             for source in self._members.free:
                 if source.name not in node.offers:
-                    started = self._clock()
-                    guesses = source.guess(self._scene, node)
-                    node.hear(Offer.of(source.name, source.trust, guesses))
-                    self.seconds[source.name] += self._clock() - started
+                    with self._timing(source.name):
+                        guesses = source.guess(self._scene, node)
+                        node.hear(Offer.of(source.name, source.trust, guesses))
             node.ranked = self._pool(node.offers.values())
         return node.ranked
 
@@ -147,66 +148,61 @@ class TreeDrafter:
         chances = self._odds.chances([offer for offer in offers if offer.log_odds])
         return sorted(((chance, token) for token, chance in chances.items()), reverse=True)
 
-    def _doubt(self, nodes: Iterable[Node], bar: float) -> float:
-        return sum(
-            (node.chance - bar / 2) * (1 - (ranked[0][0] if (ranked := self._ranked(node)) else 0))
-            for node in nodes
-        )
-
-    def _choose(
-        self, models: Sequence[ModelSource], selection: Selection, budget: Budget
-    ) -> Consultation | None:
-        """The pass that earns most for its time, or one that is due another try."""
-        options = self._options(models, selection, budget)
-        for option in options:
-            source, record = option.source, option.source.record
-            catch_up = source.catch_up_seconds()
-            if option.profit > 0:
-                source.savings += option.profit / budget.rate if catch_up else 0
-                if source.savings >= catch_up:
-                    source.savings -= catch_up
-                    record.credit = 0
-                    return option
-            elif not self._turns[source] and record.credit >= option.seconds + catch_up:
-                record.credit = 0
-                return option
-        return None
-
     def _options(
         self, models: Sequence[ModelSource], selection: Selection, budget: Budget
     ) -> list[Consultation]:
+        """Those that earn most for their time come first."""
         options = []
-        for source in models:
-            if nodes := _open_nodes(source, selection, budget):
-                doubt, seconds = self._doubt(nodes, selection.bar), source.pass_seconds(len(nodes))
-                gain = doubt * source.record.gain(self._turns[source]).value
-                options.append(Consultation(source, doubt, seconds, gain - budget.rate * seconds))
-        # A model that is due a try goes first, while there is still doubt for it to resolve.
-        return sorted(
-            options,
-            key=lambda o: (
-                o.source.record.credit < o.seconds or o.profit > 0,
-                -o.profit / o.seconds,
-            ),
-        )
+        for model in models:
+            if nodes := [
+                n for n in selection.nodes if n.depth < budget.depth and model.can_score(n)
+            ]:
+                gain = sum(self._lift(model, node, selection.bar) for node in nodes)
+                seconds = model.pass_seconds(len(nodes))
+                options.append(Consultation(model, nodes, seconds, gain - budget.rate * seconds))
+        return sorted(options, key=lambda option: -option.profit / option.seconds)
 
-    def _score(self, source: ModelSource, nodes: Sequence[Node]) -> None:
+    def _lift(self, model: ModelSource, node: Node, bar: float) -> float:
+        """The tokens that a model's opinion on a node should add, less the rows that they take."""
+        if (skill := model.skill.value) == 0 or node.chance <= bar:
+            return 0.0
+        heard = [other.skill.value for other in self._members.models if other.name in node.offers]
+        known = max(heard, default=0)
+        rescue = max(skill - known, 0) / max(1 - known, 0.01)
+        doubt = 1 - ranked[0][0] if (ranked := self._ranked(node)) else 1
+        # The confidence of its first guess varies around its skill, and counts only above the bar.
+        # Its other guesses count where the bar is low, and free guesses may follow any of them.
+        room = 1 - bar / node.chance
+        worth: float = room ** (1 / skill) + (1 - skill) * room**8
+        return node.chance * doubt * rescue * worth * (1.2 if self._members.free else 1)
+
+    def _choose(self, options: list[Consultation], budget: Budget) -> Consultation | None:
+        """A model that is due another try, or else the best that pays."""
+        for option in options:
+            model = option.model
+            if not model.catch_up_seconds():
+                if model.record.credit >= option.seconds and option.nodes[0].parent is None:
+                    model.record.credit = 0
+                    return option
+            elif option.profit <= 0 and model.record.credit >= model.audition_seconds():
+                model.record.credit = 0
+                with self._timing(model.name):
+                    model.audition()
+        for option in options:
+            if option.profit > 0:
+                model, catch_up = option.model, option.model.catch_up_seconds()
+                model.savings += _FORESIGHT * option.profit / budget.rate if catch_up else 0
+                if model.savings >= catch_up:
+                    model.savings -= catch_up
+                    model.record.credit = 0
+                    return option
+        return None
+
+    @contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
         started = self._clock()
-        source.score(nodes)
-        self.seconds[source.name] += self._clock() - started
-
-    def _credit(self, source: ModelSource, gain: float, doubt: float) -> None:
-        source.record.gain(self._turns[source]).add(gain, doubt)
-        self._turns[source] += 1
-
-
-def _open_nodes(source: ModelSource, selection: Selection, budget: Budget) -> list[Node]:
-    """The chosen nodes that a model has yet to score, and whose children could still be chosen."""
-    return [
-        node
-        for node in selection.nodes
-        if node.chance >= selection.bar and node.depth < budget.depth and source.can_score(node)
-    ]
+        yield
+        self.seconds[name] += self._clock() - started
 
 
 def author(offers: Iterable[Offer], token: int) -> str:
