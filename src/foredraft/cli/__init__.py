@@ -1,0 +1,35 @@
+"""The foredraft command. It imports the engine only once a command runs."""
+
+import logging
+import sys
+
+import typer
+
+from foredraft.cli.bench import bench
+from foredraft.cli.chat import chat
+from foredraft.cli.generate import generate
+from foredraft.cli.terminal import NoteHandler, note
+from foredraft.core.errors import ForedraftError
+
+app = typer.Typer(
+    help="Exact speculative decoding: the model you chose, the same answer, sooner.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, chat, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    log = logging.getLogger("foredraft")
+    log.setLevel(logging.INFO)
+    log.addHandler(NoteHandler())
+    try:
+        app(prog_name="foredraft")
+    except ForedraftError as error:
+        note(f"Error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        note("Error: Memory ran out. Free some, shorten the text, or use --weights int8 or int4.")
+        sys.exit(2)

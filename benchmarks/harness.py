@@ -1,0 +1,56 @@
+"""What the benchmarks share: arguments, the race, and its table."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from foredraft.core.defaults import DEFAULT_MODEL
+from foredraft.hub.tokenizer import Tokenizer
+from foredraft.workbench.bench import Trial, summarize
+from foredraft.workbench.prompt_files import Case, read_cases
+
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def arguments(description: str | None, limit: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--limit", type=int, default=limit)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--out", type=Path, help="append each prompt's timings, as JSON Lines")
+    return parser
+
+
+def cases_of(args: argparse.Namespace) -> list[Case]:
+    return read_cases(args.prompts)[: args.limit]
+
+
+def prompt_tokens(tokenizer: Tokenizer, case: Case) -> list[int]:
+    """The ids that Foredraft gives a chat model, so that a peer gets the very same."""
+    text = case.prompt
+    text = tokenizer.render([{"role": "user", "content": text}] if isinstance(text, str) else text)
+    return tokenizer.encode(text, len(text), add_special_tokens=False) or []
+
+
+def report(race: Iterable[Trial], out: Path | None) -> None:
+    trials = []
+    for trial in race:
+        trials.append(trial)
+        print(f"Prompt {len(trials)} is done.", file=sys.stderr, flush=True)
+        if out:
+            with out.open("a") as file:
+                print(json.dumps(asdict(trial)), file=file)
+    width = max(map(len, trials[0].runs))
+    for task, figures in summarize(trials):
+        print(f"\n{task:{width}}  tokens/s  speed-up  request  prefill/s  a step  same")
+        for name, f in figures.items():
+            print(
+                f"{name:{width}}  {f.tokens_per_second:8.2f}  {f.speedup or 0:8.2f}  "
+                f"{f.request_speedup:7.2f}  {f.prefill_tokens_per_second:9.1f}  "
+                f"{f.tokens_per_step:6.2f}  {f.matched}/{f.prompts}",
+                flush=True,
+            )

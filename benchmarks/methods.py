@@ -1,0 +1,168 @@
+"""Foredraft's ways of decoding against one another.
+
+The contestants answer each prompt side by side, taking turns step by step, and each is charged for
+its own steps. So a machine whose speed changes from one second to the next treats them alike.
+"""
+
+import copy
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness import DEFAULT_DRAFT, arguments, cases_of, report
+
+from foredraft import LLM, Piece
+from foredraft.control.controller import Controller
+from foredraft.core.contracts import Segment
+from foredraft.drafters import automaton
+from foredraft.engine.loop import Engine
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.workbench.bench import Run, Trial
+from foredraft.workbench.prompt_files import Case
+
+PLAIN = {"draft": "none"}
+SUITES: dict[str, dict[str, dict[str, Any]]] = {
+    "auto": {"plain": PLAIN, "auto": {}},
+    "other-drafts": {
+        "plain": PLAIN,
+        "no second checkpoint": {"draft": ["lookup", "recycle", "self:int4"]},
+        "useless draft": {"draft": "useless"},
+    },
+    "hand-set": {
+        "auto": {},
+        **{f"135M, gamma {n}": {"draft": DEFAULT_DRAFT, "gamma": n} for n in (2, 4, 7)},
+        "self:int4, gamma 4": {"draft": "self:int4", "gamma": 4},
+        "lookup, gamma 7": {"draft": "lookup", "gamma": 7},
+    },
+}
+
+
+def twin(llm: LLM) -> LLM:
+    """The same weights, with caches and a controller of its own."""
+    other = copy.copy(llm)
+    other._engine = Engine(llm._engine.model, Controller())
+    return other
+
+
+def side_by_side(streams: Mapping[str, Iterator[Piece]]) -> dict[str, Run]:
+    """Whoever has the fewest tokens goes next."""
+    times: dict[str, list[float]] = {name: [] for name in streams}
+    runs: dict[str, Run] = {}
+    while running := [name for name in streams if name not in runs]:
+        name = min(running, key=lambda name: len(times[name]))
+        started = time.perf_counter()
+        result = next(streams[name]).result
+        times[name].append(time.perf_counter() - started)
+        if result:
+            prefill, *decode = times[name]
+            s = result.stats
+            runs[name] = Run(result.token_ids, s.prompt_tokens, s.steps, prefill, sum(decode))
+    return {name: runs[name] for name in streams}
+
+
+def useless_draft(folder: Path) -> str:
+    """The usual draft with its vocabulary shuffled: as costly as ever, and always wrong."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    weights = next(iter(Checkpoint(DEFAULT_DRAFT).tensors.values())).path
+    shutil.copytree(weights.parent, folder, dirs_exist_ok=True)
+    tensors, name = load_file(weights), "model.embed_tokens.weight"
+    order = torch.randperm(len(tensors[name]), generator=torch.Generator().manual_seed(0))
+    save_file({**tensors, name: tensors[name][order]}, folder / weights.name)
+    return str(folder)
+
+
+def copying() -> Case:
+    code = "\n".join(Path(automaton.__file__).read_text().splitlines()[:60])
+    task = "Return the whole file above, with Match renamed to Hit and nothing else changed."
+    return Case(f"```python\n{code}\n```\n\n{task}", "copying", "")
+
+
+def long_text(cases: Sequence[Case]) -> Case:
+    articles = [str(case.prompt) for case in cases if case.category in ("summarization", "rag")]
+    text = "\n\n".join(articles)[:26000]
+    return Case(f"{text}\n\nSummarize each of the texts above in turn.", "long context", "")
+
+
+def time_passes(llm: LLM) -> None:
+    """On the cache that the last answer left, cut shorter and shorter."""
+    assert llm._idle is not None
+    cache = llm._idle.cache
+    for length in (cache.length, cache.length // 2, cache.length // 10):
+        times: dict[int, list[float]] = {1: [], 8: []}
+        for rows in [1, 8] * 7:
+            cache.truncate(length)
+            tree = Segment(cache, range(rows), [(node - 1) // 2 for node in range(rows)], rows)
+            started = time.perf_counter()
+            llm._engine.model.forward([tree])
+            times[rows].append(time.perf_counter() - started)
+        medians = {rows: round(statistics.median(each) * 1e3) for rows, each in times.items()}
+        print(f"{length} cached tokens; ms a pass, by rows: {medians}")
+
+
+class NativeTime:
+    """Stands in for a model's program, and adds up the time spent inside it."""
+
+    seconds = 0.0
+
+    def __init__(self, program: Any) -> None:
+        self._program, self.new_cache = program, program.new_cache
+
+    def forward(self, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        logits = self._program.forward(*arguments)
+        NativeTime.seconds += time.perf_counter() - started
+        return logits
+
+
+def python_share(llm: LLM, cases: Sequence[Case], options: dict[str, Any]) -> None:
+    models: list[Any] = [llm._engine.model, *llm._models.drafts.values()]
+    for model in models:
+        model._program = NativeTime(model._program)
+    total = native = 0.0
+    for case in cases:
+        stream = llm.stream(case.prompt, **options)
+        next(stream)
+        started, NativeTime.seconds = time.perf_counter(), 0.0
+        list(stream)
+        total, native = total + time.perf_counter() - started, native + NativeTime.seconds
+    print(f"Outside the native passes: {1 - native / total:.1%} of the decoding time")
+
+
+def main() -> None:
+    parser = arguments(__doc__, limit=7)
+    parser.add_argument("suite", choices=[*SUITES, "copying", "long-context", "python-share"])
+    parser.add_argument("--temperature", type=float, default=0)
+    args = parser.parse_args()
+    common = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 0}
+    llm, cases = LLM(args.model), cases_of(args)
+    if args.suite == "python-share":
+        return python_share(llm, cases, common)
+    cases = {"copying": [copying()], "long-context": [long_text(cases)]}.get(args.suite, cases)
+
+    with tempfile.TemporaryDirectory() as folder:
+        suite = copy.deepcopy(SUITES.get(args.suite, SUITES["auto"]))
+        for options in suite.values():
+            if options.get("draft") == "useless":
+                options["draft"] = useless_draft(Path(folder))
+        twins = {name: twin(llm) for name in suite}
+
+        def trial(case: Case) -> Trial:
+            for each in twins.values():
+                each.reset()
+            streams = {n: twins[n].stream(case.prompt, **common, **suite[n]) for n in suite}
+            return Trial(case.category, side_by_side(streams))
+
+        report(map(trial, cases), args.out)
+    if args.suite == "long-context":
+        time_passes(twins["plain"])
+    return None
+
+
+if __name__ == "__main__":
+    main()
