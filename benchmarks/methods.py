@@ -65,15 +65,13 @@ def side_by_side(streams: Mapping[str, Iterator[Piece]]) -> dict[str, Run]:
 
 
 def useless_draft(folder: Path) -> str:
-    """The usual draft with its vocabulary shuffled: as costly as ever, and always wrong."""
-    import torch
+    """The usual draft with its logits negated: as costly as ever, and always wrong."""
     from safetensors.torch import load_file, save_file
 
     weights = next(iter(Checkpoint(DEFAULT_DRAFT).tensors.values())).path
     shutil.copytree(weights.parent, folder, dirs_exist_ok=True)
-    tensors, name = load_file(weights), "model.embed_tokens.weight"
-    order = torch.randperm(len(tensors[name]), generator=torch.Generator().manual_seed(0))
-    save_file({**tensors, name: tensors[name][order]}, folder / weights.name)
+    tensors, name = load_file(weights), "model.norm.weight"
+    save_file({**tensors, name: -tensors[name]}, folder / weights.name)
     return str(folder)
 
 

@@ -22,6 +22,8 @@ for command in (generate, chat, bench):
 
 
 def main() -> None:
+    # No command uses torch, but transformers would spend seconds importing it if it could.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     log = logging.getLogger("foredraft")
     log.setLevel(logging.INFO)
     log.addHandler(NoteHandler())

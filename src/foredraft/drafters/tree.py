@@ -191,7 +191,9 @@ class TreeDrafter:
         for option in options:
             if option.profit > 0:
                 model, catch_up = option.model, option.model.catch_up_seconds()
-                model.savings += _FORESIGHT * option.profit / budget.rate if catch_up else 0
+                if catch_up:  # Waiting forgoes the profit, and adds a token to the reading.
+                    model.savings += _FORESIGHT * option.profit / budget.rate
+                    model.savings += catch_up / model.lag()
                 if model.savings >= catch_up:
                     model.savings -= catch_up
                     model.record.credit = 0
