@@ -140,11 +140,16 @@ NB_MODULE(_native, m) {
 
   m.def("embed_tokens", &embed_tokens);
   m.def("add_positions", &add_positions);
-  m.def("rotary_angles", &rotary_angles);
+  m.def("rotary_angles", &rotary_angles, nb::arg(), nb::arg("amplitude") = 1.0f);
   m.def("normalize", &normalize);
   m.def("linear", &linear);
   m.def("activate", &activate);
-  m.def("attention", &attention);
+  m.def("normalize_heads", &normalize_heads);
+  m.def("scale", &scale);
+  m.def("add", &add);
+  m.def("soft_cap", &soft_cap);
+  m.def("attention", &attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+        nb::arg("window") = 0, nb::arg("cap") = 0.0f);
   m.def("evaluate", &evaluate_alone);
   m.def("top_k", &top_k);
   m.def("available_kernels", &kernel_names);

@@ -17,6 +17,8 @@ void for_each_row(const Step& step, const Body& body) {
   });
 }
 
+void check_width(int width) { require(width > 0 && width <= kMaxWidth, "a width is out of range"); }
+
 int width_of(const std::vector<float>& values) {
   require(!values.empty() && values.size() <= kMaxWidth / 2, "a vector is empty or too long");
   return static_cast<int>(values.size());
@@ -24,7 +26,8 @@ int width_of(const std::vector<float>& values) {
 
 struct Attention {
   int heads, kv_heads, dim;
-  float scale;
+  Scoring scoring;
+  int window;
 
   // Rows that one task takes. A tree this small reads the cache once.
   static constexpr int kTreeRows = 64;
@@ -72,7 +75,8 @@ struct Attention {
       for (int row = task.first; row < task.first + task.count; ++row) {
         const float* keys = qkv[row] + (heads + task.kv_head) * dim;
         std::copy_n(keys, dim, key);
-        kernels.remember(head, rows[row].slot, key, keys + kv_heads * dim, angles(row));
+        kernels.remember(head, rows[row].slot, key, keys + kv_heads * dim, angles(row),
+                         scoring.rotated);
       }
     };
     const auto attend = [&](int index, int thread) {
@@ -80,12 +84,18 @@ struct Attention {
       Query* const own = &queries[(task.kv_head * rows.size() + task.first) * group];
       for (int i = 0; i < task.count * group; ++i) {
         const int row = task.first + i / group, column = (task.kv_head * group + i % group) * dim;
-        own[i] = {qkv[row] + column,       angles(row),
-                  step.out[row] + column,  rows[row].run,
-                  rows[row].branch.data(), static_cast<int>(rows[row].branch.size())};
+        const Batch::Row& at = rows[row];
+        const int first = window ? std::max(0, at.position + 1 - window) : 0;
+        own[i] = {qkv[row] + column,
+                  angles(row),
+                  step.out[row] + column,
+                  first,
+                  at.run,
+                  at.branch.data(),
+                  static_cast<int>(at.branch.size())};
       }
       kernels.attend(task.span->cache->head(step.layer, task.kv_head), own, task.count * group,
-                     slots(task), scale, step.scratch[thread].data<float>());
+                     slots(task), scoring, step.scratch[thread].data<float>());
     };
 
     const int count = static_cast<int>(tasks.size());
@@ -134,18 +144,18 @@ Operation add_positions(std::shared_ptr<Matrix> table) {
   return operation;
 }
 
-Operation rotary_angles(std::vector<float> frequencies) {
+Operation rotary_angles(std::vector<float> frequencies, float amplitude) {
   const int half = width_of(frequencies);
   return {{},
           2 * half,
-          [frequencies, half](const Step& step) {
+          [=](const Step& step) {
             for_each_row(step, [&](int row, int) {
               for (int i = 0; i < half; ++i) {
                 // The product is rounded to float32, as in transformers.
                 const double angle =
                     static_cast<float>(step.batch.rows[row].position) * frequencies[i];
-                step.out[row][i] = static_cast<float>(std::cos(angle));
-                step.out[row][half + i] = static_cast<float>(std::sin(angle));
+                step.out[row][i] = amplitude * static_cast<float>(std::cos(angle));
+                step.out[row][half + i] = amplitude * static_cast<float>(std::sin(angle));
               }
             });
           },
@@ -182,7 +192,7 @@ Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool r
 }
 
 Operation activate(Activation kind, int width, bool gated) {
-  require(width > 0 && width <= kMaxWidth, "an activation's width is out of range");
+  check_width(width);
   return {{gated ? 2 * width : width}, width, [=](const Step& step) {
             for_each_row(step, [&](int row, int) {
               const float* x = step.in[0][row];
@@ -192,13 +202,64 @@ Operation activate(Activation kind, int width, bool gated) {
           }};
 }
 
-Operation attention(int heads, int kv_heads, int dim, float scale, bool rotary) {
+Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon) {
+  const int covered = width_of(weight);
+  check_width(width);
+  require(dim > 0 && covered % dim == 0 && covered <= width, "the weight must cover whole heads");
+  return {{width}, width, [=](const Step& step) {
+            for_each_row(step, [&](int row, int) {
+              const float* x = step.in[0][row];
+              for (int i = 0; i < covered; i += dim) {
+                step.runtime.kernels.normalize(x + i, dim, false, epsilon, &weight[i], nullptr,
+                                               step.out[row] + i);
+              }
+              std::copy(x + covered, x + width, step.out[row] + covered);
+            });
+          }};
+}
+
+Operation scale(int width, float factor) {
+  check_width(width);
+  return {{width}, width, [=](const Step& step) {
+            for_each_row(step, [&](int row, int) {
+              std::transform(step.in[0][row], step.in[0][row] + width, step.out[row],
+                             [=](float x) { return x * factor; });
+            });
+          }};
+}
+
+Operation add(int width) {
+  check_width(width);
+  return {{width, width}, width, [=](const Step& step) {
+            for_each_row(step, [&](int row, int) {
+              std::transform(step.in[0][row], step.in[0][row] + width, step.in[1][row],
+                             step.out[row], std::plus());
+            });
+          }};
+}
+
+Operation soft_cap(int width, float cap) {
+  check_width(width);
+  require(cap > 0, "a cap must be positive");
+  return {{width}, width, [=](const Step& step) {
+            for_each_row(step, [&](int row, int) {
+              step.runtime.kernels.soft_cap(step.in[0][row], width, 1, cap, step.out[row]);
+            });
+          }};
+}
+
+Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window,
+                    float cap) {
   require(kv_heads > 0 && heads >= kv_heads && heads <= 1024 && heads % kv_heads == 0,
           "heads must be a multiple of the key-value heads, and at most 1024");
-  require(dim > 0 && dim <= 4096 && !(rotary && dim % 2), "a head's width is out of range");
-  Operation operation{
-      {(heads + 2 * kv_heads) * dim}, heads * dim, Attention{heads, kv_heads, dim, scale}, true};
-  if (rotary) operation.input_widths.push_back(dim);
+  require(dim > 0 && dim <= 4096 && rotated >= 0 && rotated <= dim && rotated % 2 == 0,
+          "a head's width, or its rotated part, is out of range");
+  require(window >= 0 && cap >= 0, "a window or a cap cannot be negative");
+  Operation operation{{(heads + 2 * kv_heads) * dim},
+                      heads * dim,
+                      Attention{heads, kv_heads, dim, {scale, cap, rotated}, window},
+                      true};
+  if (rotated) operation.input_widths.push_back(rotated);
   operation.layer = {kv_heads, dim};
   return operation;
 }

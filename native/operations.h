@@ -39,14 +39,22 @@ Operation embed_tokens(std::shared_ptr<Matrix> table);
 // Adds each position's row of the table to its input.
 Operation add_positions(std::shared_ptr<Matrix> table);
 // The cosines and sines of each position times the frequencies.
-Operation rotary_angles(std::vector<float> frequencies);
+Operation rotary_angles(std::vector<float> frequencies, float amplitude = 1);
 // RMS norm, or layer norm if `centre`. An empty bias means none.
 Operation normalize(std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre);
 // With `residual`, a second input is added to the product.
 Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool residual);
 // When `gated`, the activated first half of the input multiplies its second half.
 Operation activate(Activation kind, int width, bool gated);
-// Causal attention over queries, keys and values side by side. `rotary` adds angles as an input.
-Operation attention(int heads, int kv_heads, int dim, float scale, bool rotary);
+// RMS norm of each leading head that the weight covers. The other columns pass through.
+Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon);
+Operation scale(int width, float factor);
+Operation add(int width);
+// cap * tanh(x / cap)
+Operation soft_cap(int width, float cap);
+// Causal attention over queries, keys and values side by side. If some dimensions are `rotated`,
+// their angles are a second input. A token sees the last `window` positions, or with 0 all.
+Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window = 0,
+                    float cap = 0);
 
 }  // namespace foredraft

@@ -120,7 +120,9 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
     step.in.clear();
     for (int input : node.inputs) step.in.push_back(values[input]);
     step.out = values[index] = rows_in(buffers_[vacant], count, node.operation.width);
-    if (index == last && !panels.empty()) step.columns = &panels;
+    // Only element-wise operations follow the head, so the columns that it skips reach no others.
+    const bool is_head = !node.next_matrix && node.operation.width == nodes_.back().operation.width;
+    step.columns = is_head && !panels.empty() ? &panels : nullptr;
     step.next_matrix = node.next_matrix;
     node.operation.run(step);
     step.layer += node.operation.layer.heads > 0;

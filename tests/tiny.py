@@ -21,6 +21,18 @@ CONFIGS = {
     },
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256},
 }
+_LLAMA = {**CONFIGS["llama"], "pad_token_id": None}
+_WINDOWED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA2 = {**_LLAMA, **_WINDOWED, "head_dim": 16, "query_pre_attn_scalar": 9}
+CONFIGS |= {
+    "mistral": {**_LLAMA, "sliding_window": 20},
+    "qwen2": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 16},
+    "phi3": _LLAMA,
+    "gemma": {**_LLAMA, "head_dim": 16},
+    "gemma2": {**_GEMMA2, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA2,
+}
 
 
 def byte_tokenizer(chat=False):

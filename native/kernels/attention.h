@@ -2,6 +2,7 @@
 // the order of slots, so a token gets the same bits wherever its ancestors are stored.
 #pragma once
 
+#include "rowwise.h"
 #include "simd.h"
 
 namespace foredraft {
@@ -93,8 +94,9 @@ void write_slot(const Head& head, int slot, const float* key, const float* value
   }
 }
 
-void remember(const Head& head, int slot, float* key, const float* value, const float* angles) {
-  if (angles) rotate(key, head.dim, angles);
+void remember(const Head& head, int slot, float* key, const float* value, const float* angles,
+              int rotated) {
+  if (angles) rotate(key, rotated, angles);
   if (head.format == Format::f32) {
     write_slot<float>(head, slot, key, value, [](F32 x) { return x; });
   } else {
@@ -102,10 +104,15 @@ void remember(const Head& head, int slot, float* key, const float* value, const 
   }
 }
 
-// Turns a query's scores by slot into unnormalised weights by position, and returns their sum.
-float weigh(float* scores, const Query& query, float scale) {
+// Turns a query's scores by slot into unnormalised weights by position, from `begin` on, and
+// returns their sum. Positions before its window weigh zero, so `begin` does not affect any sum.
+float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
   for (int i = 0; i < query.branch_length; ++i) scores[query.run + i] = scores[query.branch[i]];
-  const int length = query.run + query.branch_length;
+  scores += begin;
+  const int length = query.run + query.branch_length - begin;
+  if (scoring.cap) soft_cap(scores, length, scoring.scale, scoring.cap, scores);
+  const float scale = scoring.cap ? 1 : scoring.scale;
+  for (int i = 0; i < query.first - begin; ++i) scores[i] = -kInfinity;
   for (int i = length; i < round_up(length, kLanes); ++i) scores[i] = -kInfinity;
   F32 peaks = splat(-kInfinity);
   for (int i = 0; i < length; i += kWidth) peaks = larger(load(scores + i), peaks);
@@ -119,7 +126,7 @@ float weigh(float* scores, const Query& query, float scale) {
 
 // Pages are the outer loop, so all the queries of a tree share one read of the cache.
 template <class T>
-void attend_as(const Head& head, const Query* queries, int count, int slots, float scale,
+void attend_as(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
                float* scratch) {
   const size_t dim = head.dim, padded = round_up(head.dim, kLanes);
   const size_t stride = round_up(slots, kPageSlots) + kLanes;
@@ -139,12 +146,14 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, flo
     return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
   };
 
+  int begin = slots;  // Of the first page that any query sees.
   for (int q = 0; q < count; ++q) {
+    begin = least(begin, least(queries[q].first, queries[q].run) / kPageSlots * kPageSlots);
     std::memcpy(vectors + q * padded, queries[q].vector, dim * sizeof(float));
-    if (queries[q].angles) rotate(vectors + q * padded, head.dim, queries[q].angles);
+    if (queries[q].angles) rotate(vectors + q * padded, scoring.rotated, queries[q].angles);
   }
-  for (int page = 0; page < pages; ++page) {
-    const intptr_t ahead = between(keys(page), page + 1 < pages ? keys(page + 1) : values(0));
+  for (int page = begin / kPageSlots; page < pages; ++page) {
+    const intptr_t ahead = between(keys(page), page + 1 < pages ? keys(page + 1) : values(begin));
     const int groups = divide_up(least(kPageSlots, slots - page * kPageSlots), kLanes);
     for (int q = 0; q < count; q += kTileQueries) {
       multiply_strip<T>({vectors + q * padded, padded, keys(page), kLanes, dim * kLanes,
@@ -152,7 +161,8 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, flo
                         least(kTileQueries, count - q), groups);
     }
   }
-  for (int q = 0; q < count; ++q) totals[q] = weigh(scores + q * stride, queries[q], scale);
+  for (int q = 0; q < count; ++q)
+    totals[q] = weigh(scores + q * stride, begin, queries[q], scoring);
 
   std::memset(mixed, 0, count * padded * sizeof(float));
   const auto mix = [&](int q, int rows, int position, int slot, int steps, intptr_t ahead) {
@@ -167,10 +177,10 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, flo
       run = least(run, queries[i].run);
     return run;
   };
-  for (int slot = 0; slot < slots; slot += kPageSlots) {
+  for (int slot = begin; slot < slots; slot += kPageSlots) {
     // After the last page comes the next head, whose keys follow these values in the first page.
     const T* next =
-        slot + kPageSlots < slots ? values(slot + kPageSlots) : values(0) + kPageSlots * padded;
+        slot + kPageSlots < slots ? values(slot + kPageSlots) : values(begin) + kPageSlots * padded;
     for (int q = 0; q < count; q += kTileQueries) {
       const int steps = least(kPageSlots, shared_run(q) - slot);
       if (steps > 0)
@@ -187,10 +197,10 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, flo
   }
 }
 
-void attend(const Head& head, const Query* queries, int count, int slots, float scale,
+void attend(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
             float* scratch) {
   const auto typed = head.format == Format::f32 ? attend_as<float> : attend_as<uint16_t>;
-  typed(head, queries, count, slots, scale, scratch);
+  typed(head, queries, count, slots, scoring, scratch);
 }
 
 }  // namespace

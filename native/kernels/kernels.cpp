@@ -21,6 +21,7 @@ const Kernels FOREDRAFT_ISA = {
     attend,
     normalize,
     activate,
+    soft_cap,
     top_k,
     stream,
     churn,

@@ -80,12 +80,20 @@ struct Head {
   int dim;
 };
 
-// A query sees the first `run` slots and then those of its branch, in that order.
+// How a query and a key make a score.
+struct Scoring {
+  float scale;
+  float cap;    // The bound of a soft cap, or 0.
+  int rotated;  // The leading dimensions that angles turn.
+};
+
+// A query's text is in the first `run` slots and then in those of its branch. It sees the positions
+// from `first` on.
 struct Query {
   const float* vector;
   const float* angles;  // Cosines and then sines, or null.
   float* out;
-  int run;
+  int first, run;
   const int* branch;
   int branch_length;
 };
@@ -112,13 +120,16 @@ struct Kernels {
   void (*multiply)(const Product& product);
 
   // `key` is rotated in place.
-  void (*remember)(const Head& head, int slot, float* key, const float* value, const float* angles);
-  void (*attend)(const Head& head, const Query* queries, int count, int slots, float scale,
+  void (*remember)(const Head& head, int slot, float* key, const float* value, const float* angles,
+                   int rotated);
+  void (*attend)(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
                  float* scratch);
 
   void (*normalize)(const float* x, int width, bool centre, float epsilon, const float* weight,
                     const float* bias, float* out);
   void (*activate)(Activation kind, const float* x, const float* factor, int width, float* out);
+  // cap * tanh(x * scale / cap)
+  void (*soft_cap)(const float* x, int width, float scale, float cap, float* out);
   // The `k` likeliest tokens under softmax(logits), likeliest first.
   void (*top_k)(const float* logits, int width, int k, int32_t* tokens, float* probabilities);
 

@@ -54,6 +54,17 @@ void activate(Activation kind, const float* x, const float* factor, int width, f
   }
 }
 
+void soft_cap(const float* x, int width, float scale, float cap, float* out) {
+  for (int i = 0; i < width; i += kWidth) {
+    const F32 v = load_some(x + i, width - i) * (scale / cap), square = v * v;
+    // Near zero the usual formula cancels, and the Taylor series takes over.
+    const F32 near =
+        v * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315))));
+    const F32 far = 1.0f - 2.0f / (exponential(2.0f * v) + 1.0f);
+    store_some(out + i, cap * select(square > 0.04f, far, near), width - i);
+  }
+}
+
 void top_k(const float* logits, int width, int k, int32_t* tokens, float* best) {
   for (int rank = 0; rank < k; ++rank) tokens[rank] = 0, best[rank] = -kInfinity;
   for (int i = 0; i < width; i += kWidth) {

@@ -54,14 +54,15 @@ def drafters(llm):
         ("llama", 49152, True, 0.27, None),
         ("llama", 128256, True, 16, "meta-llama/Llama-3.2-1B-Instruct"),
         ("llama", 128256, True, 2.5, None),
+        ("qwen2", 152064, True, 15, "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("gemma", 256000, True, 17, "google/gemma-2b-it"),
         ("llama", 32000, True, 14, None),
         ("gpt2", 50257, False, 3.1, "distilbert/distilgpt2"),
     ],
 )
 def test_a_sibling_is_of_the_same_family_and_far_smaller(kind, vocabulary, chat, size, sibling):
     target = SimpleNamespace(
-        model_type=kind,
-        config=SimpleNamespace(vocab_size=vocabulary),
+        config=SimpleNamespace(model_type=kind, vocab_size=vocabulary),
         tokenizer=SimpleNamespace(has_chat_template=chat),
     )
     assert sibling_of(target, int(size * GB)) == sibling

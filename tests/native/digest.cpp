@@ -66,7 +66,8 @@ class Model {
     for (Activation kind : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
       const bool llama = kind == Activation::silu;
       int h = dense({norm(x, !llama)}, (kHeads + 2 * kKvHeads) * kDim, kWidth);
-      h = program_.add(attention(kHeads, kKvHeads, kDim, 0.25f, llama),
+      h = program_.add(attention(kHeads, kKvHeads, kDim, 0.25f, llama ? kDim : 0, llama ? 0 : 40,
+                                 kind == Activation::gelu ? 2 : 0),
                        llama ? Ints{h, angles} : Ints{h});
       x = dense({h, x}, kWidth, kHeads * kDim);
       h = dense({norm(x, !llama)}, llama ? 2 * kInner : kInner, kWidth);

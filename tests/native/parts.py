@@ -103,7 +103,7 @@ def transformer(runtime, format=Format.f32, layers=2):
     x = program.add(_native.add_positions(weights(CONTEXT, width)), [x])
     for _ in range(layers):
         h = dense((heads + 2 * kv_heads) * dim, width, norm(x, False))
-        h = program.add(_native.attention(heads, kv_heads, dim, 0.25, True), [h, angles])
+        h = program.add(_native.attention(heads, kv_heads, dim, 0.25, dim), [h, angles])
         x = dense(width, heads * dim, h, x)
         h = dense(2 * inner, width, norm(x, True))
         h = program.add(_native.activate(Activation.silu, inner, True), [h])

@@ -95,7 +95,12 @@ def test_any_operation_that_can_be_built_can_be_run(data, kernels, format, width
         ((_native.rotary_angles, ones), []),
         ((_native.normalize, ones, ones, 1e-5, True), [width]),
         ((_native.activate, Activation.gelu, width, True), [2 * width]),
-        ((_native.attention, 4, 2, 2 * width, 1.0, True), [16 * width, 2 * width]),
+        ((_native.attention, 4, 2, 2 * width, 1.0, 2 * width), [16 * width, 2 * width]),
+        ((_native.attention, 4, 2, 2 * width, 1.0, 2, 3, 5.0), [16 * width, 2]),
+        ((_native.normalize_heads, ones, width, 2 * width, 1e-5), [2 * width]),
+        ((_native.scale, width, 2.0), [width]),
+        ((_native.add, width), [width, width]),
+        ((_native.soft_cap, width, 3.0), [width]),
     ]
     builder, widths = draw(st.sampled_from(builders))
     operation = attempt(draw, *builder)
@@ -172,7 +177,7 @@ def test_cache_opened_before_a_layer_was_added_is_refused():
     program = _native.Program(runtime(), 10)
     x = program.add(_native.rotary_angles([1.0] * 3), [])
     slots = program.new_cache(Format.f32)
-    program.add(_native.attention(1, 1, 2, 1.0, False), [x])
+    program.add(_native.attention(1, 1, 2, 1.0, 0), [x])
     with pytest.raises(ValueError, match="another model"):
         program.forward([chain(slots, [0])], [])
 
@@ -243,8 +248,8 @@ def test_matrix_larger_than_memory_is_a_memory_error():
         (lambda: _native.Program(runtime(), 10).forward([], []), "needs operations"),
         (lambda: program_for().new_cache(Format.int4), "f32 or f16"),
         (lambda: program_for().new_cache(Format.f32).release_after(-1), "shorter"),
-        (lambda: _native.attention(3, 2, 4, 1.0, False), "multiple"),
-        (lambda: _native.attention(2, 2, 3, 1.0, True), "width"),
+        (lambda: _native.attention(3, 2, 4, 1.0, 0), "multiple"),
+        (lambda: _native.attention(2, 2, 3, 1.0, 3), "width"),
         (lambda: _native.top_k(normal(1, 4), 0), "out of range"),
         (lambda: _native.Roofline(runtime(), 4096).bytes_per_second(0, 0), "streams"),
     ],

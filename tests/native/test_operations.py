@@ -56,6 +56,13 @@ def test_gated_activation_multiplies_the_second_half(kernels):
         assert error(found, ACTIVATIONS[Activation.silu](gate) * up) < 1e-6, width
 
 
+@every_kernel_set
+def test_soft_cap_is_a_scaled_tanh_near_zero_and_far_from_it(kernels):
+    x = np.geomspace(1e-4, 1e4, 75, dtype=np.float32) * np.float32([[1], [-1]])
+    found = run(runtime(kernels), _native.soft_cap(75, 30.0), x)
+    np.testing.assert_allclose(found, 30 * np.tanh(x.astype(np.float64) / 30), rtol=2e-6)
+
+
 def test_rotary_angles_are_cosines_and_then_sines():
     frequencies = np.float32([1, 0.3, 1e-4])
     operation = _native.rotary_angles(frequencies.tolist())
@@ -77,7 +84,7 @@ def test_each_position_adds_its_own_row(kernels):
     [(1, 1, 1, False), (3, 3, 17, False), (6, 2, 18, True), (9, 3, 64, True), (7, 1, 130, True)],
 )
 def test_attention_matches_float64_across_pages(kernels, heads, kv_heads, dim, rotary):
-    operation = _native.attention(heads, kv_heads, dim, dim**-0.5, rotary)
+    operation = _native.attention(heads, kv_heads, dim, dim**-0.5, dim * rotary)
     for rows in (1, 2, 15, 17, 64, 65, 140):
         qkv, turns = normal(rows, (heads + 2 * kv_heads) * dim), normal(rows, dim // 2)
         angles = [np.hstack([np.cos(turns), np.sin(turns)])] * rotary
@@ -88,14 +95,14 @@ def test_attention_matches_float64_across_pages(kernels, heads, kv_heads, dim, r
 @every_kernel_set
 def test_attention_bears_scores_that_would_overflow_a_plain_softmax(kernels):
     qkv = normal(30, 3 * 16) * 30
-    found = run(runtime(kernels), _native.attention(1, 1, 16, 1.0, False), qkv)
+    found = run(runtime(kernels), _native.attention(1, 1, 16, 1.0, 0), qkv)
     assert error(found, attend(qkv, 1, 1, 1.0)) < 1e-3
 
 
 def through_float16_cache(kernels, qkv, heads, kv_heads, dim):
     program = _native.Program(runtime(kernels), len(qkv))
     rows = program.add(_native.embed_tokens(matrix(runtime(kernels), Format.f32, qkv)[0]), [])
-    program.add(_native.attention(heads, kv_heads, dim, 0.25, False), [rows])
+    program.add(_native.attention(heads, kv_heads, dim, 0.25, 0), [rows])
     return program.forward([chain(program.new_cache(Format.f16), range(len(qkv)))], [])
 
 

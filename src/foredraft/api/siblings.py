@@ -31,7 +31,7 @@ _LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
 
 
 def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:
-    if (pair := _SIBLINGS.get((target.model_type, target.config.vocab_size))) is None:
+    if (pair := _SIBLINGS.get((target.config.model_type, target.config.vocab_size))) is None:
         return None
     base, chat = pair
     if _PARAMETERS[base] > _LARGEST_SHARE * weight_bytes:

@@ -48,13 +48,19 @@ class Checkpoint:
     def model_type(self) -> str:
         return str(self._json("config.json").get("model_type"))
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._json("config.json").get("quantization_config"))
+
     @cached_property
     def config(self) -> Any:
-        """As transformers reads it, with its defaults filled in."""
+        """The language model's, as transformers reads it, with its defaults filled in."""
         from transformers import AutoConfig
 
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=False
+            ).get_text_config()
         except Exception as error:
             raise ModelError(
                 f"The config.json of {self.name} is not valid: {gist(error)}. Restore the original."

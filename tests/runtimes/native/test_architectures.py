@@ -2,7 +2,9 @@ import shutil
 
 import numpy as np
 import pytest
+import tiny
 import torch
+import transformers
 from runtimes.passes import divergence, load, prefill, reference, text
 from safetensors.torch import load_file, save_file
 
@@ -17,7 +19,39 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [9.0] * 6,
+}
 VARIANTS = [
+    ("mistral", {}),
+    ("mistral", {"sliding_window": None}),
+    ("mistral", {"sliding_window": 2}),
+    ("mistral", {"sliding_window": 64}),
+    ("qwen2", {"tie_word_embeddings": True}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+    ("qwen2", {"rope_parameters": YARN}),
+    ("qwen3", {}),
+    ("qwen3", {"attention_bias": True}),
+    ("qwen3", {"rope_parameters": {**YARN, "attention_factor": 0.8, "truncate": False}}),
+    ("phi3", {"sliding_window": 33}),
+    ("phi3", {"partial_rotary_factor": 0.5}),
+    ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 160}),
+    ("gemma", {"num_key_value_heads": 1}),
+    ("gemma", {"hidden_act": "gelu"}),
+    ("gemma2", {}),
+    ("gemma2", {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}),
+    ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    ("gemma3_text", {}),
+    ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     ("llama", {"num_key_value_heads": 4}),
     ("llama", {"num_key_value_heads": 1}),
     ("llama", {"tie_word_embeddings": True}),
@@ -66,6 +100,30 @@ def test_any_stored_form_matches_transformers(checkpoint, kind, dtype, sharded):
 @pytest.mark.parametrize(("kind", "changes"), VARIANTS, ids=lambda value: str(value)[:44])
 def test_variant_matches_transformers(checkpoint, kind, changes):
     assert_matches_transformers(checkpoint(kind, **changes))
+
+
+def test_long_rope_ends_the_context_where_its_factors_would_change(checkpoint):
+    folder = checkpoint("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=160)
+    assert load(folder).context == 160
+
+
+def test_the_language_model_of_a_gemma_that_also_sees_matches_transformers(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config={**tiny.CONFIGS["gemma3_text"], "vocab_size": 300, "initializer_range": 0.2},
+        vision_config={**vision, "num_attention_heads": 2, "image_size": 32, "patch_size": 16},
+        mm_tokens_per_image=4,
+    )
+    torch.manual_seed(0)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    assert_matches_transformers(tmp_path)
+
+
+def test_a_trimmed_head_is_soft_capped_like_a_whole_one(checkpoint):
+    model, tokens = load(checkpoint("gemma2")), text(5)
+    trimmed = model.forward([chain(model.open(), tokens, 5)], [1, 2])
+    np.testing.assert_array_equal(trimmed[:, 16:48], prefill(model, tokens)[:, 16:48])
+    assert np.isneginf(trimmed[:, 48:]).all()
 
 
 def test_checkpoint_of_the_bare_model_needs_no_prefix(checkpoint, tmp_path):

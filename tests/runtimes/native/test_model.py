@@ -10,7 +10,8 @@ from foredraft.core.errors import ModelError
 
 every_model = pytest.mark.parametrize(
     ("kind", "weights"),
-    [(kind, weights) for kind in ("llama", "gpt2") for weights in ("stored", "int8", "int4")],
+    [(kind, weights) for kind in ("llama", "gpt2") for weights in ("stored", "int8", "int4")]
+    + [("gemma2", "stored"), ("gemma3_text", "int4")],  # With sliding windows and soft caps.
 )
 thread_counts = st.integers(1, 4)
 seeds = st.integers(0, 1000)

@@ -82,11 +82,36 @@ class Graph:
     def add_positions(self, x: Value, table: Weights) -> Value:
         return self._add(x.width, lambda matrix: _native.add_positions(matrix(table)), x)
 
-    def rotary_angles(self, frequencies: list[float]) -> Value:
-        return self._add(2 * len(frequencies), lambda _: _native.rotary_angles(frequencies))
+    def rotary_angles(self, frequencies: list[float], amplitude: float) -> Value:
+        return self._add(
+            2 * len(frequencies), lambda _: _native.rotary_angles(frequencies, amplitude)
+        )
 
-    def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        return self._norm(x, name, epsilon, centre=False)
+    def rms_norm(self, x: Value, name: str, epsilon: float, offset: float = 0) -> Value:
+        """`offset` is added to the stored weight."""
+        return self._norm(x, name, epsilon, centre=False, offset=offset)
+
+    def head_norm(
+        self, x: Value, heads: Mapping[str, int], dim: int, epsilon: float, offset: float = 0
+    ) -> Value:
+        """RMS norm of the leading heads: so many with the first name's weight, and so on."""
+        weights = [
+            self._tensor(f"{n}.weight", dim) for n, count in heads.items() for _ in range(count)
+        ]
+        return self._add(
+            x.width,
+            lambda _: _native.normalize_heads(_floats(weights, offset), dim, x.width, epsilon),
+            x,
+        )
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._add(x.width, lambda _: _native.scale(x.width, factor), x)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return self._add(x.width, lambda _: _native.add(x.width), x, y)
+
+    def soft_cap(self, x: Value, cap: float | None) -> Value:
+        return x if cap is None else self._add(x.width, lambda _: _native.soft_cap(x.width, cap), x)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
         return self._norm(x, name, epsilon, centre=True)
@@ -122,23 +147,34 @@ class Graph:
         return self._add(width, lambda _: _native.activate(_ACTIVATIONS[name], width, gated), x)
 
     def attention(
-        self, qkv: Value, heads: int, kv_heads: int, scale: float, angles: Value | None = None
+        self,
+        qkv: Value,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        angles: Value | None = None,
+        window: int | None = None,
+        cap: float | None = None,
     ) -> Value:
-        dim = qkv.width // (heads + 2 * kv_heads)
+        dim, rotated = qkv.width // (heads + 2 * kv_heads), angles.width if angles else 0
         return self._add(
             heads * dim,
-            lambda _: _native.attention(heads, kv_heads, dim, scale, angles is not None),
+            lambda _: _native.attention(
+                heads, kv_heads, dim, scale, rotated, window or 0, cap or 0
+            ),
             qkv,
             angles,
         )
 
-    def _norm(self, x: Value, name: str, epsilon: float, centre: bool) -> Value:
+    def _norm(self, x: Value, name: str, epsilon: float, centre: bool, offset: float = 0) -> Value:
         if not epsilon >= 0:
             raise ValueError(f"the epsilon of {name} is {epsilon}")
         weight = [self._tensor(f"{name}.weight", x.width)]
         bias = [self._tensor(f"{name}.bias", x.width)] if centre else []
         return self._add(
-            x.width, lambda _: _native.normalize(_floats(weight), _floats(bias), epsilon, centre), x
+            x.width,
+            lambda _: _native.normalize(_floats(weight, offset), _floats(bias), epsilon, centre),
+            x,
         )
 
     def _product(
@@ -184,5 +220,5 @@ class Graph:
         return tensor
 
 
-def _floats(tensors: Iterable[Tensor]) -> list[float]:
-    return [value for tensor in tensors for value in widen(tensor.read()).tolist()]
+def _floats(tensors: Iterable[Tensor], offset: float = 0) -> list[float]:
+    return [value for tensor in tensors for value in (widen(tensor.read()) + offset).tolist()]

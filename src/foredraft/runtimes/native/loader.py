@@ -83,9 +83,11 @@ class Plan:
             inputs = [live[value.index] for value in step.inputs] if live else []
             operation = step.make(matrix)
             program.add(operation, [value.index for value in step.inputs])
-            if quantized and sample and index in last_reader:
+            if quantized and sample and len(matrices) < len(graph.weights):
                 live[index] = _native.evaluate(runtime, operation, sample, inputs)
-                live = {i: values for i, values in live.items() if last_reader[i] > index}
+                live = {i: values for i, values in live.items() if last_reader.get(i, i) > index}
+            else:
+                live = {}
         cache_format = Format.f16 if quantized else Format.f32
         return NativeModel(program, cache_format, vocabulary, graph.context, self.bytes)
 

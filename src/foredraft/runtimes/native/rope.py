@@ -13,23 +13,54 @@ _WIDEST_HEAD = 4096  # The core's limit. Here no tensor has vouched for the widt
 
 @np.errstate(divide="raise", invalid="raise", over="raise")
 def rotary_angles(graph: Graph, rope: Mapping[str, Any], dim: int) -> Value:
+    """`dim` is the part of a head that turns."""
     if dim > _WIDEST_HEAD:
         raise graph.unsupported("head_dim", dim)
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise graph.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     frequencies = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    trained, amplitude = rope.get("original_max_position_embeddings", graph.context), 1.0
+    stretch = rope.get("factor")
+    stretch = graph.context / trained if stretch is None else stretch
     match rope.get("rope_type", "default"):
         case "default" | "dynamic":  # Dynamic scaling starts only beyond the context.
             pass
         case "linear":
-            frequencies /= rope["factor"]
+            frequencies /= stretch
         case "llama3":
-            # Slow rotations are stretched by the factor, fast ones kept, those between blended.
-            turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
+            # Slow rotations are stretched, fast ones kept, and those between blended.
+            turns = trained / (2 * math.pi / frequencies)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = np.clip((turns - low) / (high - low), 0, 1)
-            frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
+            frequencies = _blend(frequencies, stretch, (turns - low) / (high - low))
+        case "yarn":  # The same idea, with a blend that is linear in the dimension.
+            if rope.get("mscale") and rope.get("mscale_all_dim"):
+                raise graph.unsupported("mscale", rope["mscale"])
+            low, high = _yarn_band(rope, trained, dim)
+            indices = np.arange(len(frequencies), dtype=np.float32)
+            frequencies = _blend(frequencies, stretch, 1 - (indices - low) / (high - low or 1e-3))
+            amplitude = 1 + 0.1 * math.log(max(stretch, 1))
+        case "longrope":
+            # Past the trained length every position gets other factors, cached ones included.
+            graph.context = min(graph.context, trained)
+            frequencies /= np.array(rope["short_factor"], np.float32)
+            amplitude = math.sqrt(1 + math.log(max(stretch, 1), trained))
         case other:
             raise graph.unsupported("rope_type", other)
-    return graph.rotary_angles(frequencies.tolist())
+    if rope.get("rope_type") in ("yarn", "longrope") and rope.get("attention_factor") is not None:
+        amplitude = rope["attention_factor"]
+    return graph.rotary_angles(frequencies.tolist(), amplitude)
+
+
+def _blend(frequencies: Any, stretch: float, kept: Any) -> Any:
+    kept = np.clip(kept, 0, 1)
+    return (1 - kept) * frequencies / stretch + kept * frequencies
+
+
+def _yarn_band(rope: Mapping[str, Any], trained: int, dim: int) -> tuple[float, float]:
+    """The frequencies, by index, that make beta_fast and beta_slow turns in the trained length."""
+    low, high = (
+        dim / 2 * math.log(trained / (2 * math.pi * turns), rope["rope_theta"])
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    return max(low, 0), min(high, dim - 1)

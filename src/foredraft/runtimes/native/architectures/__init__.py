@@ -4,12 +4,20 @@ from collections.abc import Callable
 
 from foredraft.core.errors import ModelError, gist, shown
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.architectures import gpt2, llama
+from foredraft.runtimes.native.architectures import gemma, gpt2, llama, phi3, qwen
 from foredraft.runtimes.native.graph import Graph
 
 ARCHITECTURES: dict[str, Callable[[Checkpoint], Graph]] = {
+    "gemma": gemma.Gemma.describe,
+    "gemma2": gemma.Gemma2.describe,
+    "gemma3": gemma.Gemma3.describe,
+    "gemma3_text": gemma.Gemma3.describe,
     "gpt2": gpt2.describe,
-    "llama": llama.describe,
+    "llama": llama.Llama.describe,
+    "mistral": llama.Mistral.describe,
+    "phi3": phi3.Phi3.describe,
+    "qwen2": qwen.Qwen2.describe,
+    "qwen3": qwen.Qwen3.describe,
 }
 
 
@@ -20,7 +28,7 @@ def require_supported(checkpoint: Checkpoint) -> None:
             f"{checkpoint.name} has the architecture {shown(checkpoint.model_type)}, which "
             f"Foredraft does not run. Pick a model of one of these: {', '.join(ARCHITECTURES)}."
         )
-    if getattr(checkpoint.config, "quantization_config", None):
+    if checkpoint.is_quantized:
         raise ModelError(
             f"{checkpoint.name} is already quantized. Use the original checkpoint, with weights "
             "set to int8 or int4."

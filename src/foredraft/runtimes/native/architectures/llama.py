@@ -1,33 +1,113 @@
-"""Llama 1 to 3, SmolLM2 and their kin."""
+"""Llama 1 to 3 and SmolLM2. Most other decoders override a part of it."""
 
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.graph import Graph
+from foredraft.runtimes.native.graph import Graph, Value, Weights
 from foredraft.runtimes.native.rope import rotary_angles
 
 
-def describe(checkpoint: Checkpoint) -> Graph:
-    c = checkpoint.config
-    g = Graph(checkpoint, "model.", c.max_position_embeddings)
-    width, inner, dim = c.hidden_size, c.intermediate_size, c.head_dim
-    heads, kv_heads = c.num_attention_heads, c.num_key_value_heads
+class Llama:
+    norm_offset = 0.0
 
-    angles = rotary_angles(g, c.rope_parameters, dim)
-    embedding = g.embedding("embed_tokens.weight", c.vocab_size, width, c.tie_word_embeddings)
-    x = g.embed(embedding)
-    for layer in (f"layers.{i}" for i in range(c.num_hidden_layers)):
-        h = g.rms_norm(x, f"{layer}.input_layernorm", c.rms_norm_eps)
-        qkv = {
-            f"{layer}.self_attn.q_proj": heads * dim,
-            f"{layer}.self_attn.k_proj": kv_heads * dim,
-            f"{layer}.self_attn.v_proj": kv_heads * dim,
-        }
-        h = g.linear(h, qkv, bias=c.attention_bias)
-        h = g.attention(h, heads, kv_heads, dim**-0.5, angles)
-        x = g.linear(h, {f"{layer}.self_attn.o_proj": width}, bias=c.attention_bias, plus=x)
+    def __init__(self, checkpoint: Checkpoint, prefix: str = "model.") -> None:
+        c = self.config = checkpoint.config
+        self.graph = Graph(checkpoint, prefix, c.max_position_embeddings)
+        self.heads, self.kv_heads = c.num_attention_heads, c.num_key_value_heads
+        self.dim: int = getattr(c, "head_dim", None) or c.hidden_size // self.heads
 
-        h = g.rms_norm(x, f"{layer}.post_attention_layernorm", c.rms_norm_eps)
-        gate_and_up = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
-        h = g.activate(g.linear(h, gate_and_up, bias=c.mlp_bias), c.hidden_act, gated=True)
-        x = g.linear(h, {f"{layer}.mlp.down_proj": width}, bias=c.mlp_bias, plus=x)
-    g.head(g.rms_norm(x, "norm", c.rms_norm_eps), embedding, c.tie_word_embeddings)
-    return g
+    @classmethod
+    def describe(cls, checkpoint: Checkpoint) -> Graph:
+        model = cls(checkpoint)
+        c, g = model.config, model.graph
+        angles = model.angles()
+        table = g.embedding(
+            "embed_tokens.weight", c.vocab_size, c.hidden_size, c.tie_word_embeddings
+        )
+        x = model.embed(table)
+        for i in range(c.num_hidden_layers):
+            x = model.layer(x, f"layers.{i}", angles[i], model.window(i))
+        model.head(model.norm(x, "norm"), table)
+        return g
+
+    def embed(self, table: Weights) -> Value:
+        return self.graph.embed(table)
+
+    def angles(self) -> list[Value]:
+        """For each layer."""
+        rope = self.config.rope_parameters
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise self.graph.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+        return [rotary_angles(self.graph, rope, self.dim)] * int(self.config.num_hidden_layers)
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+    def layer(self, x: Value, name: str, angles: Value, window: int | None) -> Value:
+        h = self.norm(x, f"{name}.input_layernorm")
+        x = self.attention(h, f"{name}.self_attn", angles, window, plus=x)
+        return self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp", plus=x)
+
+    def attention(
+        self, x: Value, name: str, angles: Value, window: int | None, plus: Value | None = None
+    ) -> Value:
+        scale, cap = self.scoring()
+        qkv = self.qkv(x, name)
+        h = self.graph.attention(qkv, self.heads, self.kv_heads, scale, angles, window, cap)
+        return self.linear(h, {f"{name}.o_proj": x.width}, plus)
+
+    def qkv(self, x: Value, name: str) -> Value:
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        return self.linear(x, {f"{name}.{part}_proj": n * self.dim for part, n in heads.items()})
+
+    def normalized_heads(self, qkv: Value, name: str) -> Value:
+        heads = {f"{name}.q_norm": self.heads, f"{name}.k_norm": self.kv_heads}
+        return self.graph.head_norm(
+            qkv, heads, self.dim, self.config.rms_norm_eps, self.norm_offset
+        )
+
+    def scoring(self) -> tuple[float, float | None]:
+        """The scale of attention scores, and their soft cap."""
+        return self.dim**-0.5, None
+
+    def mlp(self, x: Value, name: str, plus: Value | None = None) -> Value:
+        h = self.graph.activate(self.gate_and_up(x, name), self.activation(), gated=True)
+        return self.linear(h, {f"{name}.down_proj": x.width}, plus)
+
+    def gate_and_up(self, x: Value, name: str) -> Value:
+        inner = self.config.intermediate_size
+        return self.linear(x, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner})
+
+    def activation(self) -> str:
+        return str(self.config.hidden_act)
+
+    def head(self, x: Value, table: Weights) -> Value:
+        return self.graph.head(x, table, self.config.tie_word_embeddings)
+
+    def norm(self, x: Value, name: str) -> Value:
+        return self.graph.rms_norm(x, name, self.config.rms_norm_eps, self.norm_offset)
+
+    def linear(self, x: Value, layers: dict[str, int], plus: Value | None = None) -> Value:
+        return self.graph.linear(x, layers, bias=self.has_bias(next(iter(layers))), plus=plus)
+
+    def has_bias(self, name: str) -> bool:
+        return bool(
+            getattr(self.config, "mlp_bias" if ".mlp." in name else "attention_bias", False)
+        )
+
+
+class Mistral(Llama):
+    def window(self, layer: int) -> int | None:
+        window: int | None = self.config.sliding_window
+        return window
+
+    def has_bias(self, name: str) -> bool:
+        return False
+
+
+class Alternating(Llama):
+    """Each layer has a sliding window or not, as the config lists them."""
+
+    def window(self, layer: int) -> int | None:
+        kind = self.config.layer_types[layer]
+        if kind not in ("full_attention", "sliding_attention"):
+            raise self.graph.unsupported("a layer's type", kind)
+        return self.config.sliding_window if kind == "sliding_attention" else None
