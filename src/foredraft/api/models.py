@@ -13,11 +13,11 @@ from foredraft.api.siblings import sibling_of
 from foredraft.core.contracts import Model
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, require_memory
+from foredraft.drafters import FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.architectures import require_supported
 from foredraft.runtimes.native.loader import Plan
 
-FREE_DRAFTERS = ("lookup", "recycle")
 SELF_DRAFTS = {"self:int4": "int4", "self:int8": "int8"}
 _KEYWORDS = ("auto", "none", *FREE_DRAFTERS, *SELF_DRAFTS)
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from foredraft.api.models import FREE_DRAFTERS, SELF_DRAFTS, Models
+from foredraft.api.models import SELF_DRAFTS, Models
 from foredraft.api.options import Method
 from foredraft.core.contracts import Cache, Drafter
 from foredraft.core.errors import InputError
+from foredraft.drafters import FREE_DRAFTERS
 from foredraft.drafters.chain import ChainDrafter
-from foredraft.drafters.lookup import Lookup, Prediction
+from foredraft.drafters.lookup import Prediction
 from foredraft.drafters.model import ModelSource, Team
-from foredraft.drafters.recycle import Recycle
 from foredraft.drafters.source import FreeSource, Scene
 from foredraft.drafters.tree import TreeDrafter
 from foredraft.engine.loop import Engine
@@ -24,12 +24,13 @@ class Slot:
     cache: Cache
     draft_caches: dict[str, Cache] = field(default_factory=dict)
     prompt: list[int] = field(default_factory=list)
-    recycle: Recycle = field(default_factory=Recycle)
+    free: dict[str, FreeSource] = field(default_factory=dict)
 
     def begin(self, prompt: list[int]) -> None:
         """Drafters keep what they learnt only for a later turn of the same conversation."""
-        if len(prompt) <= len(self.prompt) or prompt[: len(self.prompt)] != self.prompt:
-            self.recycle = Recycle()
+        follows = len(prompt) > len(self.prompt) and prompt[: len(self.prompt)] == self.prompt
+        kept = {name: source for name, source in self.free.items() if follows and source.lasting}
+        self.free = {name: kept.get(name) or make() for name, make in FREE_DRAFTERS.items()}
         self.prompt = prompt
 
 
@@ -70,7 +71,6 @@ def assemble(
     levels = arrange(method, models)
     if not levels[0] or method.gamma == 0:
         return None
-    free: dict[str, FreeSource] = {"lookup": Lookup(), "recycle": slot.recycle}
     controller, target = engine.controller, engine.model
 
     def model_source(name: str, subdraft: Team) -> ModelSource:
@@ -94,8 +94,8 @@ def assemble(
     team = Team()
     for names in reversed(levels):
         team = Team(
-            [free[name] for name in names if name in free],
-            [model_source(name, team) for name in names if name not in free],
+            [slot.free[name] for name in names if name in slot.free],
+            [model_source(name, team) for name in names if name not in slot.free],
         )
     if prediction:
         team = Team([*team.free, Prediction(prediction, len(scene.text))], team.models)

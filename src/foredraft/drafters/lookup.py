@@ -16,6 +16,7 @@ class Lookup:
 
     name = "lookup"
     trust = 1.0
+    lasting = False
 
     def __init__(self) -> None:
         self._automaton = SuffixAutomaton()

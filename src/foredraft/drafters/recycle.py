@@ -15,6 +15,7 @@ _AFTER_ONE, _AFTER_TWO = 0.4, 0.7
 class Recycle:
     name = "recycle"
     trust = 0.9
+    lasting = True
 
     def __init__(self) -> None:
         self._successors: dict[int | tuple[int, int], tuple[list[int], list[float]]] = {}

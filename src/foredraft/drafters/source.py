@@ -68,6 +68,7 @@ class FreeSource(Protocol):
 
     name: str
     trust: float
+    lasting: bool  # Whether it can go on into the next turn of a conversation.
 
     def guess(self, scene: Scene, node: Node) -> dict[int, float]:
         """Next tokens and its confidence in each. Parents are asked before their children."""
