@@ -1,6 +1,7 @@
 import io
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -195,3 +196,15 @@ def test_bench_finds_a_long_prompt_before_it_starts(run, tmp_path):
     status, out, err = run("bench", "--prompts", file)
     assert (status, out) == (2, "")
     assert "line 2: The prompt has" in err
+
+
+def test_output_is_utf8_whatever_the_locale(model, tmp_path):
+    (file := tmp_path / "p.jsonl").write_text(json.dumps({"prompt": "a", "category": "Grüße"}))
+    command = [sys.executable, "-m", "foredraft", "bench", "--model", model, "--prompts", file]
+    done = subprocess.run(
+        [*command, "--max-tokens", "2"],
+        env={**os.environ, "PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+        check=True,
+    )
+    assert "Grüße" in done.stdout.decode()

@@ -110,6 +110,15 @@ def test_a_draft_model_is_dropped_and_taken_up_again_as_the_text_turns():
     assert again[0] < 0.4
 
 
+def test_a_slow_first_pass_does_not_condemn_a_draft_model():
+    machine = Machine(script := invented(140))
+    draft = machine.model(guessing(script, lambda i: 0.8), 0.15)
+    request, usual = machine.start([("draft", draft)], prompt=8), draft.cost
+    cold = iter([10])
+    draft.cost = lambda rows: usual(rows) * next(cold, 1)
+    assert machine.spend(request, 130)[0] < 0.4
+
+
 def test_lookup_stops_and_resumes_between_copying_and_invention():
     fresh = invented(300)
     scrambled = np.random.default_rng(1).choice(fresh[:150], 200).tolist()

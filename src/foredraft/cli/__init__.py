@@ -1,5 +1,6 @@
 """The foredraft command. It imports the engine only once a command runs."""
 
+import io
 import logging
 import sys
 
@@ -24,6 +25,8 @@ for command in (generate, chat, bench):
 def main() -> None:
     # No command uses torch, but transformers would spend seconds importing it if it could.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log = logging.getLogger("foredraft")
     log.setLevel(logging.INFO)
     log.addHandler(NoteHandler())

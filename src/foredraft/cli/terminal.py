@@ -37,8 +37,7 @@ def show(pieces: Iterable[Piece], color: bool, printed: list[str]) -> Result:
                 text = inert(text.replace("\r", ""))
             if color and text and piece.origin in _COLORS:
                 text = typer.style(text, fg=_COLORS[piece.origin])
-            sys.stdout.buffer.write(text.encode())
-            sys.stdout.buffer.flush()
+            print(text, end="", flush=True)
             result = piece.result
     finally:
         print(flush=True)

@@ -12,6 +12,7 @@ from foredraft.core.draft import Budget
 
 _LEAST_CHANCE = 0.02  # Under this, a guess is not worth even the Python that handles it.
 _CURIOSITY = 0.007  # The share of time spent on trying draft models that are out of use.
+_WARM_UP = 3  # A model's first passes touch fresh memory, and must not condemn it.
 _PLAIN_EVERY = 150  # Passes. Without a plain one now and then, nobody would know what it costs.
 
 
@@ -42,9 +43,10 @@ class Record:
         self._target, self._relative_cost = target, relative_cost
 
     def seconds(self, rows: int) -> float:
-        if self.cost.measured:
+        if self.cost.passes >= _WARM_UP:
             return self.cost.seconds(rows)
-        return self._target.seconds(rows) * self._relative_cost
+        expected = self._target.seconds(rows) * self._relative_cost
+        return min(expected, self.cost.seconds(rows)) if self.cost.passes else expected
 
     def chain_rate(self, alpha: float) -> float:
         """The tokens a second that a plain chain of its guesses would reach."""

@@ -16,6 +16,7 @@ _CURVES -= _CURVES[:, :1]
 # Beyond what the knee explains, neighbouring sizes err together.
 _SHAPE = np.cov(_CURVES.T) + 0.15**2 * np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
 _NOISE_VARIANCE = 0.06**2
+_TOO_FAST = 0.3
 # Each pass, the machine's speed moves all sizes alike, and the shape much less.
 _DRIFT = 0.03**2 + 0.0005 * _SHAPE
 
@@ -35,7 +36,7 @@ class CostCurve:
     of one size informs the sizes near it, so no calibration run is needed."""
 
     def __init__(self) -> None:
-        self.measured = False
+        self.passes = 0
         self.since_single = math.inf  # Passes since one of a single row.
         self._mean = _CURVES.mean(axis=0)
         self._covariance = 1 + _SHAPE
@@ -59,10 +60,14 @@ class CostCurve:
         known = min(rows, len(self._seconds))
         mixture = _MIXTURES[known - 1]
         surprise = math.log(max(seconds, 1e-9) * known / rows) - mixture @ self._mean
-        if not self.measured:
-            self._mean += surprise
-            self.measured, surprise = True, 0.0
         self._covariance += _DRIFT
+        if not self.passes:
+            self._mean += surprise
+            surprise = 0.0
+        elif surprise < -_TOO_FAST - 2.5 * math.sqrt(mixture @ self._covariance @ mixture):
+            # No accident makes a pass fast, so the earlier ones were held up.
+            self._covariance += surprise**2
+        self.passes += 1
         shared = self._covariance @ mixture
         variance = mixture @ shared + _NOISE_VARIANCE
         limit = 2.5 * math.sqrt(variance)  # One pass that lost its core proves little.
