@@ -110,6 +110,15 @@ def test_a_draft_model_is_dropped_and_taken_up_again_as_the_text_turns():
     assert again[0] < 0.4
 
 
+def test_a_model_known_to_be_useless_does_not_read_the_next_prompt():
+    machine = Machine(script := invented(440))
+    draft = machine.model(boasting(script), 0.04)
+    machine.run([("draft", draft)], prompt=400)
+    draft.passes.clear()
+    machine.run([("draft", draft)], prompt=400)
+    assert sum(draft.passes) < 100
+
+
 def test_a_slow_first_pass_does_not_condemn_a_draft_model():
     machine = Machine(script := invented(140))
     draft = machine.model(guessing(script, lambda i: 0.8), 0.15)

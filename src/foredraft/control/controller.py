@@ -59,10 +59,12 @@ class Record:
     def skill(self, regime: str, hope: float, certainty: float) -> Ratio:
         """How often its best guess is right where the free drafters' is wrong.
 
-        Call it once for each new text, which counts as `certainty` guesses at the `hope`d rate.
+        It starts as `certainty` guesses at the `hope`d rate. Call it once for each new text, which
+        renews a little of that: too little to make a useless model read every prompt.
         """
+        weight = certainty / 8 if regime in self._skills else certainty
         skill = self._skills.setdefault(regime, Ratio(0.0, 0.0, 0.96))
-        skill.add(certainty * hope, certainty)
+        skill.add(weight * hope, weight)
         return skill
 
 

@@ -16,6 +16,7 @@ from foredraft.drafters.source import Node, Scene
 # A draft model may read the prompt at once if that takes this share of the target's time for it.
 # Otherwise it waits until the gains it has missed, and twice as many to come, would pay for it.
 _CATCH_UP_SHARE, _FORESIGHT = 0.04, 3
+_LEAST_SKILL = 0.2  # Under this it has to pass an audition first.
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,8 @@ class TreeDrafter:
                 n for n in selection.nodes if n.depth < budget.depth and model.can_score(n)
             ]:
                 gain = sum(self._lift(model, node, selection.bar) for node in nodes)
+                if model.skill.value < _LEAST_SKILL and model.catch_up_seconds():
+                    gain = 0
                 seconds = model.pass_seconds(len(nodes))
                 options.append(Consultation(model, nodes, seconds, gain - budget.rate * seconds))
         return sorted(options, key=lambda option: -option.profit / option.seconds)
