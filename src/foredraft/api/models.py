@@ -54,10 +54,10 @@ class Models:
         """Refuses before reading any weights if the named drafters cannot be had as well."""
         cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
         require_memory(self._plan.bytes + _HEADROOM, self.checkpoint.name, cure)
-        if plans := [self._plan_for(name) for name in drafters if _is_model(name)]:
+        if plans := [self._plan_for(name) for name in drafters if is_model(name)]:
             require_memory(
                 self._plan.bytes + sum(plan.bytes for plan in plans) + _HEADROOM,
-                f"{self.checkpoint.name} with {', '.join(filter(_is_model, drafters))}",
+                f"{self.checkpoint.name} with {', '.join(filter(is_model, drafters))}",
                 "Free some memory, or let draft be auto.",
             )
         return self._load(self._plan, self.checkpoint.name)
@@ -72,7 +72,7 @@ class Models:
                 resolved += self._auto
             elif name != "none":
                 resolved.append(name)
-                if _is_model(name):
+                if is_model(name):
                     self._load_draft(name)
         return tuple(dict.fromkeys(resolved))
 
@@ -144,7 +144,7 @@ class Models:
             return plan.load(self._runtime, sample, lambda size: bar.advance(task, size))
 
 
-def _is_model(name: str) -> bool:
+def is_model(name: str) -> bool:
     return name not in ("auto", "none", *FREE_DRAFTERS)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from foredraft.api.models import SELF_DRAFTS, Models
+from foredraft.api.models import SELF_DRAFTS, Models, is_model
 from foredraft.api.options import Method
 from foredraft.core.contracts import Cache, Drafter
 from foredraft.core.errors import InputError
@@ -42,7 +42,7 @@ def require_sound(method: Method) -> None:
             "self:int4, or leave subdraft out."
         )
     for name in method.subdraft:
-        if name in method.draft and name not in ("auto", "none", *FREE_DRAFTERS):
+        if name in method.draft and is_model(name):
             raise InputError(f"{name} cannot be its own subdraft. Pick a cheaper drafter.")
 
 

@@ -45,12 +45,16 @@ class Checkpoint:
             )
 
     @cached_property
+    def _written_config(self) -> dict[str, Any]:
+        return self._json("config.json")
+
+    @property
     def model_type(self) -> str:
-        return str(self._json("config.json").get("model_type"))
+        return str(self._written_config.get("model_type"))
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self._json("config.json").get("quantization_config"))
+        return bool(self._written_config.get("quantization_config"))
 
     @cached_property
     def config(self) -> Any:
@@ -70,7 +74,7 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         """Only what is written. Older checkpoints write it in config.json."""
         own = (self.folder / "generation_config.json").is_file()
-        written = self._json("generation_config.json" if own else "config.json")
+        written = self._json("generation_config.json") if own else self._written_config
         return {key: value for key, value in written.items() if value is not None}
 
     @cached_property
