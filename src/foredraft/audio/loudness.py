@@ -1,0 +1,46 @@
+"""Where a window is silent, and where it can be cut without cutting a word."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from foredraft.audio.recording import Samples
+from foredraft.audio.timestamps import TICK
+
+_FLOOR = 1e-4  # -80 dB of full scale: three steps of 16-bit audio, and so above its dither.
+_PAUSE_TICKS = 10  # Longer than the closure of a p, t or k.
+_SPEECH_SWING = 1.5  # Syllables swell by more than this factor, even over loud noise.
+
+
+class Loudness:
+    def __init__(self, samples: Samples, rate: int) -> None:
+        size = round(rate * TICK)
+        padded = np.pad(samples, (0, -len(samples) % size), "edge")
+        self._levels = padded.reshape(-1, size).std(axis=1)  # [ticks], without any DC offset.
+        around = np.pad(self._levels, _PAUSE_TICKS // 2, "reflect")
+        self._smooth = sliding_window_view(around, _PAUSE_TICKS).mean(axis=1)  # [ticks + 1]
+
+    @property
+    def onset(self) -> float | None:
+        """When the first sound comes, if any does."""
+        heard = np.flatnonzero(self._levels > _FLOOR)
+        return float(heard[0]) * TICK if len(heard) else None
+
+    @property
+    def steady(self) -> bool:
+        """Whether it is only hiss, hum or a tone, apart from any silence."""
+        pauses = sliding_window_view(np.pad(self._levels, _PAUSE_TICKS), _PAUSE_TICKS)
+        levels = pauses[pauses.min(axis=1) > _FLOOR].mean(axis=1)
+        return not len(levels) or bool(levels.max() < _SPEECH_SWING * levels.min())
+
+    def silent(self, start: float, end: float) -> bool:
+        return not (self._levels[_tick(start) : _tick(end) + 1] > _FLOOR).any()
+
+    def pause(self, start: float, end: float) -> float:
+        """The quietest moment between two times, and the latest of equals."""
+        last = min(_tick(end), len(self._smooth) - 1)
+        stretch = self._smooth[min(_tick(start), last) : last + 1]
+        return (last - int(stretch[::-1].argmin())) * TICK
+
+
+def _tick(seconds: float) -> int:
+    return max(round(seconds / TICK), 0)

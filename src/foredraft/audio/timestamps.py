@@ -1,0 +1,74 @@
+"""Whisper's timestamp tokens (Radford et al. 2022, section 2.3): where they may stand, and what
+they say. A timed text is a row of phrases, each as `<|start|> words <|end|>`."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from foredraft.core.constraints import Constraint
+from foredraft.core.draft import Logits
+from foredraft.core.scores import on_host
+
+TICK = 0.02  # Seconds from one timestamp token to the next.
+
+
+@dataclass(frozen=True)
+class Phrase:
+    start: float  # Seconds into the window.
+    end: float | None  # None if the model did not close it.
+    tokens: list[int]  # With its timestamps.
+
+
+@dataclass(frozen=True)
+class Timestamps:
+    """The vocabulary runs: words, the end token, control tokens, `off`, and then the times."""
+
+    end_token: int
+    off: int  # <|notimestamps|>
+    latest_opening: int | None  # In ticks, for a window's first timestamp.
+
+    def rule(self, prompt_length: int) -> Constraint:
+        zero = self.off + 1
+
+        def apply(scores: Logits, text: list[int]) -> None:
+            written = text[prompt_length:]
+            if not written:
+                scores[:zero] = -math.inf
+                if self.latest_opening is not None:
+                    scores[zero + self.latest_opening + 1 :] = -math.inf
+                return
+            scores[self.off : zero] = -math.inf
+            latest = next((token for token in reversed(written) if token >= zero), self.off)
+            if written[-1] < zero:  # Inside a phrase, which must take some time.
+                scores[zero : latest + 1] = -math.inf
+            elif len(written) == 1 or written[-2] >= zero:  # Just opened.
+                scores[zero:] = -math.inf
+                return
+            else:  # Just closed.
+                scores[: self.end_token] = -math.inf
+                scores[zero:latest] = -math.inf
+            # The chance that a phrase ends here is spread over many neighbouring times.
+            if _log_total(on_host(scores[zero:])) > float(scores[:zero].max()):
+                scores[:zero] = -math.inf
+
+        return apply
+
+    def phrases(self, tokens: list[int]) -> list[Phrase]:
+        """The last may be open, and then may have no words yet."""
+        phrases: list[Phrase] = []
+        start, held = 0.0, list[int]()
+        for token in tokens:
+            held.append(token)
+            if token > self.off:
+                time = (token - self.off - 1) * TICK
+                if len(held) > 1:
+                    phrases.append(Phrase(start, time, held))
+                    held = []
+                start = time
+        return [*phrases, Phrase(start, None, held)] if held else phrases
+
+
+def _log_total(scores: Logits) -> float:
+    peak = float(scores.max(initial=-math.inf))
+    return peak + math.log(np.exp(scores - peak).sum()) if math.isfinite(peak) else peak
