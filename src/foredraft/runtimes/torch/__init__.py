@@ -1,0 +1,1 @@
+"""Any transformers model behind the Model and Cache contracts, on any device."""

@@ -1,0 +1,145 @@
+"""Runs an encoder once for a source, however many caches and models read the result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from foredraft.core.contracts import Source
+from foredraft.core.errors import InputError
+from foredraft.runtimes.torch.network import Network, stated_limit
+
+Features = Callable[[Source], NDArray[np.float32]]  # [mel, frames]
+
+
+@dataclass(eq=False)
+class Crossing:
+    """What a batch's cross-attention reads. The first pass fills the cache."""
+
+    hidden: Tensor  # [members, length, width]
+    mask: Tensor | None
+    output: type
+    cache: DynamicCache = field(default_factory=DynamicCache)
+
+    def inputs(self) -> dict[str, Any]:
+        masks = {} if self.mask is None else {"attention_mask": self.mask}
+        return {"encoder_outputs": self.output(last_hidden_state=self.hidden), **masks}
+
+
+@dataclass(eq=False)
+class Encoding:
+    """One source, as one model's decoder sees it."""
+
+    hidden: Tensor  # [length, width]
+    paddable: bool  # A mask for audio is in frames, which are not the encoder's positions.
+    output: type  # The class in which the decoder expects the states.
+    mark: object = field(default_factory=object)
+    # Of the last batch that it led, with the marks of the members.
+    led: tuple[list[object], Crossing] | None = None
+
+
+def crossing(encodings: Sequence[Encoding]) -> Crossing:
+    """Kept from pass to pass for as long as the batch has the same members."""
+    leader, marks = encodings[0], [encoding.mark for encoding in encodings]
+    if leader.led is None or leader.led[0] != marks:
+        states = [encoding.hidden for encoding in encodings]
+        hidden, mask = pad_sequence(states, batch_first=True), None
+        if any(len(own) < hidden.shape[1] for own in states):
+            ones = [own.new_ones(len(own), dtype=torch.long) for own in states]
+            mask = pad_sequence(ones, batch_first=True)
+        leader.led = marks, Crossing(hidden, mask, leader.output)
+    return leader.led[1]
+
+
+class Encoder:
+    def __init__(self, network: Network, features: Features) -> None:
+        self._network, self._features = network, features
+        self._hears = network.module.main_input_name != "input_ids"
+        self._twins: WeakKeyDictionary[Encoder, bool] = WeakKeyDictionary()
+
+    def encode(self, source: Source | None) -> Encoding:
+        if source is None:
+            raise ValueError("An encoder-decoder needs a source.")
+        if self not in source.memo:
+            if twin := next((key for key in source.memo if self._equals(key)), None):
+                self.adopt(source, source.memo[twin].hidden, source.memo[twin].output)
+            else:
+                output = self._run(source)
+                self.adopt(source, output.last_hidden_state[0], type(output))
+        encoding: Encoding = source.memo[self]
+        return encoding
+
+    def adopt(self, source: Source, hidden: Tensor, output: type) -> None:
+        """Take states that have been computed elsewhere."""
+        source.memo[self] = Encoding(hidden, not self._hears, output)
+
+    def sample(self) -> Source:
+        """A source that costs next to nothing."""
+        source = Source([3, 4, 5])
+        if self._hears:
+            module = self._network.module
+            width = module.get_encoder().config.hidden_size
+            states = torch.arange(3.0 * width).sin().view(3, width)
+            self.adopt(source, states.to(self._network.device, module.dtype), BaseModelOutput)
+        return source
+
+    def _run(self, source: Source) -> Any:
+        network = self._network
+        encoder = network.module.get_encoder()
+        if self._hears:
+            inputs = network.tensor(self._features(source)).to(network.module.dtype)
+        else:
+            self._check(source.tokens, encoder)
+            inputs = network.tensor(list(source.tokens))
+        with network.running():
+            return encoder(inputs[None], return_dict=True)
+
+    def _check(self, tokens: Sequence[int], encoder: Any) -> None:
+        config = getattr(encoder, "config", self._network.config)
+        limit = stated_limit(config, "max_encoder_position_embeddings", "max_position_embeddings")
+        if not 0 < len(tokens) <= limit:
+            raise InputError(
+                f"The source has {len(tokens):,} tokens, but the encoder of {self._network.name} "
+                f"takes 1 to {limit:,}. Give it a text of that length, in parts if need be."
+            )
+        known = getattr(config, "encoder_vocab_size", None) or config.get_text_config().vocab_size
+        if not all(0 <= token < known for token in tokens):
+            raise ValueError("A token lies outside the vocabulary.")
+
+    def _equals(self, other: object) -> bool:
+        if not isinstance(other, Encoder):
+            return False
+        if other not in self._twins:
+            encoders = (each._network.module.get_encoder() for each in (self, other))
+            self._twins[other] = _identical(*encoders)
+        return self._twins[other]
+
+
+def _identical(a: torch.nn.Module, b: torch.nn.Module) -> bool:
+    ours, theirs = a.state_dict(), b.state_dict()
+    return (
+        _settings(a) == _settings(b)
+        and ours.keys() == theirs.keys()
+        and all(
+            (weight.device, weight.dtype) == (theirs[name].device, theirs[name].dtype)
+            and not weight.is_meta
+            and torch.equal(weight, theirs[name])
+            for name, weight in ours.items()
+        )
+    )
+
+
+def _settings(encoder: torch.nn.Module) -> list[object]:
+    """Each part's class and numbers, such as its heads and scales."""
+    return [
+        (type(part), {k: v for k, v in vars(part).items() if type(v) in (int, float)})
+        for part in encoder.modules()
+    ]

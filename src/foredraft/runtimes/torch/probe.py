@@ -1,0 +1,154 @@
+"""Finds what a module's pass can check, by trying it on a few tokens.
+
+A signature proves little: a module may take position ids and ignore them, or take a mask and lay
+its own over it. So each ability has to reproduce the logits of plain decoding.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import cache_utils
+
+from foredraft.core.contracts import Segment, chain
+from foredraft.core.errors import ForedraftError, gist
+from foredraft.core.scores import on_host
+from foredraft.runtimes.torch.batch import Window
+from foredraft.runtimes.torch.cache import TorchCache
+from foredraft.runtimes.torch.encoder import Encoder, Features
+from foredraft.runtimes.torch.longrope import LongRopeModel, rope_threshold
+from foredraft.runtimes.torch.model import TorchModel
+from foredraft.runtimes.torch.network import UNBOUNDED, Network
+from foredraft.runtimes.torch.plain import PlainModel
+from foredraft.runtimes.torch.sublayers import find_sublayers
+
+# Slots between a text and its continuation. Whatever counts slots instead of positions, as
+# GPT-Neo's local attention does, then goes far wrong.
+_GAP = 300
+_ROLLED_BACK = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.DummyLayer,
+)
+_STATEFUL = "its state cannot be rolled back"
+
+log = logging.getLogger("foredraft")
+
+
+def wrap(network: Network, features: Features) -> TorchModel | PlainModel:
+    """The ablest model that the module proves to be."""
+    encoder = Encoder(network, features) if network.has_encoder else None
+    plain = PlainModel(network, encoder)
+    if (windows := _windows(network)) is None:
+        log.warning("%s gets plain decoding: %s.", network.name, _STATEFUL)
+        return plain
+    kind = LongRopeModel if rope_threshold(network.config) else TorchModel
+    model = kind(network, encoder, plain.vocabulary, windows)
+    probe = _Probe(model, plain, network)
+    if fault := _fault(probe.rollback):
+        log.warning("%s gets plain decoding: %s (%s).", network.name, _STATEFUL, fault)
+        return plain
+
+    model.shape = "tree"
+    if reason := _why_no_mask(network, windows) or _fault(probe.tree):
+        model.shape = "chain"
+        log.info("%s checks chains of guesses, and not trees: %s.", network.name, reason)
+    # In half precision a trial could miss a table of positions that counts the padding.
+    if f"{network.prefix}position_ids" in network.takes or network.context == UNBOUNDED:
+        model.takes_padding = True
+        model.takes_padding = not _fault(probe.padding)
+    model.blocks = find_sublayers(network)
+    if model.blocks and _fault(probe.skipping):
+        model.blocks = ()
+    return model
+
+
+def _windows(network: Network) -> list[Window] | None:
+    """Each layer's, or None if some layer keeps more than keys and values."""
+    module, config = network.module, network.config
+    if not module._supports_default_dynamic_cache():
+        return None
+    try:
+        layers = cache_utils.DynamicCache(config=config).layers
+    except (AttributeError, KeyError):  # A config or a kind of layer that only its model knows.
+        return None
+    if any(type(layer) not in _ROLLED_BACK for layer in layers):
+        return None
+    windows: list[Window] = [getattr(layer, "sliding_window", None) for layer in layers]
+    return windows + [None] * ((getattr(config, "num_decoder_layers", 0) or 0) - len(windows))
+
+
+def _why_no_mask(network: Network, windows: list[Window]) -> str | None:
+    config: Any = network.config
+    if f"{network.prefix}position_ids" not in network.takes:
+        return "it takes no position ids"
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return f"{config._attn_implementation} takes no mask of a tree"
+    if getattr(config, "attention_chunk_size", None) or len(set(windows) - {None}) > 1:
+        return "its attention is in chunks, or in windows of several sizes"
+    return None
+
+
+def _fault(trial: Callable[[], bool]) -> str | None:
+    try:
+        return None if trial() else "a trial gave other logits than plain decoding"
+    except ForedraftError:
+        raise
+    except Exception as error:  # A module may refuse in any way.
+        return f"a trial failed with: {gist(error)}"
+
+
+class _Probe:
+    """Its trials go on from the same two tokens, and `rollback` has to come first."""
+
+    def __init__(self, model: TorchModel, plain: PlainModel, network: Network) -> None:
+        self._model = model
+        source = model.encoder.sample() if model.encoder else None
+        text = [model.vocabulary * n // 23 for n in (2, 5, 3, 7)]
+        self._start, self._rest, self._stray = text[:2], text[2:], model.vocabulary // 2
+        self._expected = on_host(plain.forward([chain(plain.open(source), text, 2)]))
+        # Rounding moves bfloat16 logits by a few hundredths of their spread.
+        self._tolerance = max(5e-3, 20 * torch.finfo(network.module.dtype).eps)
+        self._gap = max(min(_GAP, (rope_threshold(network.config) or model.context) - 8), 1)
+        self._cache, self._other = model.open(source), model.open(source)
+
+    def rollback(self) -> bool:
+        self._model.forward([chain(self._cache, [*self._start, self._stray], 0)])
+        self._cache.commit([0, 1])
+        return self._agrees([chain(self._cache, self._rest, 2)])
+
+    def tree(self) -> bool:
+        self._leave_gap(self._cache, self._gap)
+        tokens, parents = [self._stray, *self._rest], [-1, -1, self._gap + 1]
+        return self._agrees([Segment(self._cache, tokens, parents, 2)])
+
+    def padding(self) -> bool:
+        self._other.buffers = {key: own[:, :, :0] for key, own in self._cache.buffers.items()}
+        self._leave_gap(self._other, self._gap)
+        self._other.commit(range(self._gap))
+        return self._agrees([chain(self._cache, self._rest, 2), chain(self._other, self._rest, 0)])
+
+    def skipping(self) -> bool:
+        """With every block left out, nothing carries one token to the next."""
+        view = self._model.without(range(len(self._model.blocks)))
+        texts = [[first, self._stray] for first in self._start]
+        a, b = on_host(view.forward([chain(view.open(), text, 1) for text in texts]))
+        return bool(np.allclose(a, b, atol=self._tolerance))
+
+    def _leave_gap(self, cache: TorchCache, slots: int) -> None:
+        """A pending chain of zeros, which no pass has to compute."""
+        with torch.inference_mode():
+            for key, buffer in cache.buffers.items():
+                cache.write(key, buffer.new_zeros(*buffer.shape[:2], slots, buffer.shape[3]))
+        cache.add(chain(cache, [self._stray] * slots, 0))
+
+    def _agrees(self, segments: list[Segment]) -> bool:
+        try:
+            logits, expected = on_host(self._model.forward(segments)), self._expected
+        finally:
+            self._cache.commit([])
+        finite = np.isfinite(expected)
+        error = np.std(logits[finite] - expected[finite])
+        return bool(error <= self._tolerance * np.std(expected[finite]))

@@ -1,0 +1,57 @@
+"""A segment that has been checked, with each node's place in its text."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.core.contracts import Model, Segment
+from foredraft.runtimes.slots import SlotCache
+
+CacheT = TypeVar("CacheT", bound=SlotCache)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Generic[CacheT]):
+    cache: CacheT
+    tokens: list[int]
+    outputs: int
+    parents: list[int]  # Of all the pending nodes, these being the last.
+    positions: list[int]  # Likewise.
+
+    @property
+    def is_chain(self) -> bool:
+        return self.parents == list(range(-1, len(self.parents) - 1))
+
+    def ancestry(self) -> NDArray[np.bool_]:
+        """[rows, pending nodes]: whether a row descends from a node, or is that node."""
+        sees = np.eye(len(self.parents), dtype=bool)
+        for node, parent in enumerate(self.parents):
+            if parent >= 0:
+                sees[node] |= sees[parent]
+        return sees[-len(self.tokens) :]
+
+
+def checked(segment: Segment, kind: type[CacheT], model: Model) -> Rows[CacheT]:
+    """On a GPU an index out of range would end the process's use of it, so none gets there."""
+    cache, tokens = segment.cache, [int(token) for token in segment.tokens]
+    assert isinstance(cache, kind)
+    if len(segment.parents) != len(tokens):
+        raise ValueError("A segment needs one parent for each token.")
+    if not 0 <= segment.outputs <= len(tokens):
+        raise ValueError("A segment cannot have more outputs than tokens.")
+    if not all(0 <= token < model.vocabulary for token in tokens):
+        raise ValueError("A token lies outside the vocabulary.")
+    parents = [int(parent) for parent in (*cache.pending_parents, *segment.parents)]
+    positions: list[int] = []
+    for node, parent in enumerate(parents):
+        if not -1 <= parent < node:
+            raise ValueError("A parent must come before its children.")
+        positions.append(cache.length if parent < 0 else positions[parent] + 1)
+    if max(positions, default=0) >= model.context:
+        raise ValueError("A token lies past the end of the context.")
+    rows = Rows(cache, tokens, segment.outputs, parents, positions)
+    if model.shape != "tree" and not rows.is_chain:
+        raise ValueError("This model checks one chain of tokens, and not a tree.")
+    return rows
