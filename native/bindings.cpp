@@ -1,10 +1,12 @@
 // The module foredraft._native. Whatever Python passes is checked before a kernel sees it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
@@ -53,16 +55,22 @@ void fill(Matrix& matrix, int first, Format format, const Bytes& rows) {
               reinterpret_cast<const char*>(rows.data()));
 }
 
-Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::vector<int> panels) {
+Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::vector<int> panels,
+                     const std::optional<Floats>& given) {
+  if (given) check_aligned(*given);
   std::vector<Segment> segments;
   for (auto& [cache, start, parents, tokens, outputs] : fields) {
     segments.push_back({cache, start, std::move(parents), std::move(tokens), outputs});
   }
-  return without_gil([&] { return program.forward(segments, std::move(panels)); });
+  return without_gil([&] {
+    return program.forward(segments, std::move(panels), given ? given->data() : nullptr,
+                           given ? given->size() : 0);
+  });
 }
 
 Table<float> evaluate_alone(std::shared_ptr<Runtime> runtime, const Operation& operation,
-                            const std::vector<int>& tokens, const std::vector<Floats>& inputs) {
+                            const std::vector<int>& tokens, const std::vector<Floats>& inputs,
+                            const Cache* recalling) {
   require(inputs.size() == operation.input_widths.size(), "wrong number of inputs");
   std::vector<const float*> data;
   for (const Floats& input : inputs) {
@@ -72,7 +80,7 @@ Table<float> evaluate_alone(std::shared_ptr<Runtime> runtime, const Operation& o
     check_aligned(input);
     data.push_back(input.data());
   }
-  return without_gil([&] { return evaluate(runtime, operation, tokens, data); });
+  return without_gil([&] { return evaluate(runtime, operation, tokens, data, recalling); });
 }
 
 std::pair<Table<int32_t>, Table<float>> top_k(const Floats& logits, int k) {
@@ -124,6 +132,7 @@ NB_MODULE(_native, m) {
       .def("fill", &fill);
   nb::class_<Cache>(m, "Cache")
       .def("gather", &Cache::gather, Unlocked())
+      .def("recall", &Cache::recall, Unlocked())
       .def("release_after", &Cache::release_after, Unlocked())
       .def_prop_ro("capacity", &Cache::capacity)
       .def_prop_ro("page_bytes", &Cache::page_bytes);
@@ -132,14 +141,16 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<Runtime>, int>())
       .def("add", &Program::add, Unlocked())
       .def("new_cache", &Program::new_cache, Unlocked())
-      .def("forward", &forward);
+      .def("bypassing", &Program::bypassing, Unlocked())
+      .def("forward", &forward, nb::arg(), nb::arg(), nb::arg("given") = nb::none());
   nb::class_<Roofline>(m, "Roofline")
       .def(nb::init<std::shared_ptr<Runtime>, size_t>())
       .def("bytes_per_second", &Roofline::bytes_per_second, Unlocked())
       .def("multiply_adds_per_second", &Roofline::multiply_adds_per_second, Unlocked());
 
   m.def("embed_tokens", &embed_tokens);
-  m.def("add_positions", &add_positions);
+  m.def("given", &given);
+  m.def("add_positions", &add_positions, nb::arg(), nb::arg("offset") = 0);
   m.def("rotary_angles", &rotary_angles, nb::arg(), nb::arg("amplitude") = 1.0f);
   m.def("normalize", &normalize);
   m.def("linear", &linear);
@@ -149,8 +160,12 @@ NB_MODULE(_native, m) {
   m.def("add", &add);
   m.def("soft_cap", &soft_cap);
   m.def("attention", &attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-        nb::arg("window") = 0, nb::arg("cap") = 0.0f);
-  m.def("evaluate", &evaluate_alone);
+        nb::arg("window") = 0, nb::arg("cap") = 0.0f, nb::arg("causal") = true,
+        nb::arg("bias") = std::vector<float>());
+  m.def("memorize", &memorize);
+  m.def("cross_attention", &cross_attention);
+  m.def("evaluate", &evaluate_alone, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+        nb::arg("recalling") = nb::none());
   m.def("top_k", &top_k);
   m.def("available_kernels", &kernel_names);
 }

@@ -58,6 +58,15 @@ void Cache::release_after(int slots) {
   pages_.resize(divide_up(std::min(slots, capacity()), kPageSlots));
 }
 
+void Cache::recall(std::shared_ptr<const Cache> source, int slots) {
+  std::lock_guard lock(runtime_->busy);
+  require(source && source.get() != this && !source->source_ && source->runtime_ == runtime_,
+          "a source must be another cache of the same runtime, that recalls none itself");
+  require(slots > 0 && slots <= source->capacity(), "a source lacks that many slots");
+  source_ = std::move(source);
+  source_slots_ = slots;
+}
+
 void Cache::gather(int first, const std::vector<int>& sources) {
   std::lock_guard lock(runtime_->busy);
   require(first >= 0, "a slot cannot be negative");

@@ -27,7 +27,11 @@ class Cache {
   void release_after(int slots);
   // Copies slot sources[i] to slot first + i. Sources ascend, from `first` on.
   void gather(int first, const std::vector<int>& sources);
+  // Names the keys and values of an encoded source, in the first `slots` of another cache.
+  void recall(std::shared_ptr<const Cache> source, int slots);
 
+  const std::shared_ptr<const Cache>& source() const { return source_; }
+  int source_slots() const { return source_slots_; }
   Head head(int layer, int index) const;
   const Runtime& runtime() const { return *runtime_; }
   const std::vector<LayerShape>& layers() const { return layers_; }
@@ -43,6 +47,8 @@ class Cache {
   std::vector<size_t> offsets_;  // Of each layer in a page, and of the page's end.
   std::vector<Buffer> pages_;
   std::vector<char*> addresses_;
+  std::shared_ptr<const Cache> source_;
+  int source_slots_ = 0;
 };
 
 }  // namespace foredraft

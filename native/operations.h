@@ -16,10 +16,11 @@ struct Step {
   const Batch& batch;
   std::vector<Rows> in;
   Rows out;
-  int layer;                        // How many attention operations came before.
+  int layer;                        // Of the cache, for an operation that keeps something there.
   const std::vector<int>* columns;  // The only panels of `out` that are wanted, or null.
   const Matrix* next_matrix;        // That a later operation multiplies by, or null.
   std::vector<Buffer>& scratch;     // One for each thread.
+  const float* given = nullptr;     // The caller's rows, dense.
 };
 
 struct Operation {
@@ -31,13 +32,17 @@ struct Operation {
   const Runtime* runtime = nullptr;  // That its weights are packed for.
   const Matrix* matrix = nullptr;    // That it multiplies by.
   LayerShape layer{0, 0};            // What it keeps in the cache.
+  bool transient = false;            // No later pass needs that, so a layer can serve again.
+  int given = 0;                     // The width of the caller's rows, if it reads them.
   int vocabulary = kMaxWidth;        // The tokens and positions that it can take.
   int context = kMaxWidth;
 };
 
+// The rows that the caller passes in place of tokens.
+Operation given(int width);
 Operation embed_tokens(std::shared_ptr<Matrix> table);
-// Adds each position's row of the table to its input.
-Operation add_positions(std::shared_ptr<Matrix> table);
+// Adds row `offset` + position of the table to its input.
+Operation add_positions(std::shared_ptr<Matrix> table, int offset = 0);
 // The cosines and sines of each position times the frequencies.
 Operation rotary_angles(std::vector<float> frequencies, float amplitude = 1);
 // RMS norm, or layer norm if `centre`. An empty bias means none.
@@ -52,9 +57,15 @@ Operation scale(int width, float factor);
 Operation add(int width);
 // cap * tanh(x / cap)
 Operation soft_cap(int width, float cap);
-// Causal attention over queries, keys and values side by side. If some dimensions are `rotated`,
-// their angles are a second input. A token sees the last `window` positions, or with 0 all.
+// Attention over queries, keys and values side by side. If some dimensions are `rotated`, their
+// angles are a second input. A token sees the last `window` positions, or with 0 all; unless it is
+// `causal`, also the rest of its segment. `bias` is empty, or has for each head an odd number of
+// terms for the scores: by the key's position less the query's, with the ends going on for ever.
 Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window = 0,
-                    float cap = 0);
+                    float cap = 0, bool causal = true, std::vector<float> bias = {});
+// Keeps keys and values, side by side, in the cache. It yields nothing of use.
+Operation memorize(int heads, int dim);
+// Attention of queries over one layer of what their cache recalls.
+Operation cross_attention(int heads, int dim, float scale, int layer);
 
 }  // namespace foredraft

@@ -50,7 +50,9 @@ void Pool::Signal::wait(int spin_microseconds, const Ready& ready, const Idle& i
 
 void Pool::Signal::notify() {
   if (sleepers_ == 0) return;
-  { std::lock_guard between_check_and_sleep(mutex_); }
+  {
+    std::lock_guard between_check_and_sleep(mutex_);
+  }
   changed_.notify_all();
 }
 

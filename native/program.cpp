@@ -70,16 +70,60 @@ int Program::add(const Operation& operation, const std::vector<int>& inputs) {
     require(nodes_[inputs[i]].operation.width == operation.input_widths[i],
             "an input has the wrong width");
   }
+  require(!operation.given || !given_ || operation.given == given_, "given rows have one width");
+  const bool shares = operation.transient && !layers_.empty() &&
+                      layers_.back() == operation.layer &&
+                      std::all_of(nodes_.begin(), nodes_.end(), [](const Node& node) {
+                        return node.operation.transient || !node.operation.layer.heads;
+                      });
+  if (operation.layer.heads && !shares) layers_.push_back(operation.layer);
+  return append(operation, inputs, static_cast<int>(layers_.size()) - 1);
+}
+
+int Program::append(const Operation& operation, const std::vector<int>& inputs, int layer) {
+  const int index = static_cast<int>(nodes_.size());
   for (int input : inputs) nodes_[input].last_reader = index;
   for (int before = index - 1; operation.matrix && before >= 0 && !nodes_[before].next_matrix;
        --before) {
     nodes_[before].next_matrix = operation.matrix;
   }
-  nodes_.push_back({operation, inputs, index, nullptr});
-  if (operation.layer.heads) layers_.push_back(operation.layer);
+  nodes_.push_back({operation, inputs, layer, index, nullptr});
+  given_ = std::max(given_, operation.given);
   vocabulary_ = std::min(vocabulary_, operation.vocabulary);
   context_ = std::min(context_, operation.context);
   return index;
+}
+
+std::unique_ptr<Program> Program::bypassing(
+    const std::vector<std::pair<int, int>>& shortcuts) const {
+  std::lock_guard lock(runtime_->busy);
+  const int count = static_cast<int>(nodes_.size());
+  std::vector<int> origin(count);
+  std::iota(origin.begin(), origin.end(), 0);
+  for (const auto& [value, earlier] : shortcuts) {
+    require(earlier >= 0 && earlier < value && value < count - 1 &&
+                nodes_[value].operation.width == nodes_[earlier].operation.width,
+            "a shortcut must lead from an earlier value of the same width");
+    origin[value] = earlier;
+  }
+  for (int& value : origin) value = origin[value];
+
+  std::vector<bool> needed(count);
+  for (int index = count - 1; index >= 0; --index) {
+    if (index < count - 1 && !needed[index]) continue;
+    needed[index] = true;
+    for (int input : nodes_[index].inputs) needed[origin[input]] = true;
+  }
+  auto program = std::make_unique<Program>(runtime_, context_);
+  program->layers_ = layers_;
+  std::vector<int> renumbered(count);
+  for (int index = 0; index < count; ++index) {
+    if (!needed[index]) continue;
+    std::vector<int> inputs = nodes_[index].inputs;
+    for (int& input : inputs) input = renumbered[origin[input]];
+    renumbered[index] = program->append(nodes_[index].operation, inputs, nodes_[index].layer);
+  }
+  return program;
 }
 
 std::shared_ptr<Cache> Program::new_cache(Format format) {
@@ -87,7 +131,8 @@ std::shared_ptr<Cache> Program::new_cache(Format format) {
   return std::make_shared<Cache>(runtime_, format, layers_);
 }
 
-Program::Result Program::forward(const std::vector<Segment>& segments, std::vector<int> panels) {
+Program::Result Program::forward(const std::vector<Segment>& segments, std::vector<int> panels,
+                                 const float* given, size_t given_floats) {
   std::lock_guard lock(runtime_->busy);
   require(!nodes_.empty() && !segments.empty(), "a pass needs operations and segments");
   for (const Segment& segment : segments) {
@@ -97,6 +142,7 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
   }
   complete(panels, nodes_.back().operation.width);
   const Batch batch(segments, vocabulary_, context_);
+  require(given_floats == batch.rows.size() * given_, "the given rows do not fit the program");
 
   // After the last operation that mixes or places rows, only those that need logits go on.
   const int last = static_cast<int>(nodes_.size()) - 1;
@@ -108,7 +154,7 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
   const auto is_live = [&](int value, int at) {
     return value >= 0 && nodes_[value].last_reader >= at;
   };
-  Step step{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_};
+  Step step{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_, given};
   int count = static_cast<int>(batch.rows.size());
   for (int index = 0; index <= last; ++index) {
     const Node& node = nodes_[index];
@@ -124,8 +170,8 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
     const bool is_head = !node.next_matrix && node.operation.width == nodes_.back().operation.width;
     step.columns = is_head && !panels.empty() ? &panels : nullptr;
     step.next_matrix = node.next_matrix;
+    step.layer = node.layer;
     node.operation.run(step);
-    step.layer += node.operation.layer.heads > 0;
 
     if (index == narrow_after && batch.outputs.size() < batch.rows.size()) {
       count = static_cast<int>(batch.outputs.size());
@@ -138,11 +184,14 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
 }
 
 Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
-                         const std::vector<int>& tokens, const std::vector<const float*>& inputs) {
-  std::lock_guard lock(runtime->busy);
-  check_weights(operation, *runtime);
+                         const std::vector<int>& tokens, const std::vector<const float*>& inputs,
+                         const Cache* recalling) {
   Segment text{std::make_shared<Cache>(runtime, Format::f32, std::vector{operation.layer}), 0,
                std::vector<int>(tokens.size()), tokens, 0};
+  if (recalling) text.cache->recall(recalling->source(), recalling->source_slots());
+  std::lock_guard lock(runtime->busy);
+  check_weights(operation, *runtime);
+  require(!operation.given, "given rows need no evaluating");
   std::iota(text.parents.begin(), text.parents.end(), -1);
   const Batch batch({text}, operation.vocabulary, operation.context);
 

@@ -21,29 +21,38 @@ class Program {
   // Appends an operation on earlier values, and returns the number of its own.
   int add(const Operation& operation, const std::vector<int>& inputs);
 
+  // The same model and caches, but with some values replaced by earlier ones, as (value, earlier).
+  // Operations that nothing needs any more are left out.
+  std::unique_ptr<Program> bypassing(const std::vector<std::pair<int, int>>& shortcuts) const;
+
   std::shared_ptr<Cache> new_cache(Format format);
 
   // `panels` ascends and names the groups of 16 tokens to score; the rest get minus infinity.
-  // Empty means all.
-  Result forward(const std::vector<Segment>& segments, std::vector<int> panels);
+  // Empty means all. `given` has a dense row for each token, if the program reads such rows.
+  Result forward(const std::vector<Segment>& segments, std::vector<int> panels,
+                 const float* given = nullptr, size_t given_floats = 0);
 
  private:
   struct Node {
     Operation operation;
     std::vector<int> inputs;
-    int last_reader;
+    int layer, last_reader;
     const Matrix* next_matrix;
   };
 
+  int append(const Operation& operation, const std::vector<int>& inputs, int layer);
+
   std::shared_ptr<Runtime> runtime_;
-  int vocabulary_ = kMaxWidth, context_;
+  int vocabulary_ = kMaxWidth, context_, given_ = 0;
   std::vector<Node> nodes_;
   std::vector<LayerShape> layers_;
   std::vector<Buffer> buffers_, scratch_;
 };
 
 // Runs one operation by itself over a text. Each input is dense, with a row for each token.
+// Cross-attention reads what `recalling` recalls.
 Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
-                         const std::vector<int>& tokens, const std::vector<const float*>& inputs);
+                         const std::vector<int>& tokens, const std::vector<const float*>& inputs,
+                         const Cache* recalling = nullptr);
 
 }  // namespace foredraft

@@ -49,11 +49,12 @@ class FakeCache:
     def pending(self):
         return len(self.nodes)
 
-    def commit(self, path):
+    def commit(self, path, keep=()):
         path = list(path)
         assert [self.nodes[node][1] for node in path] == [-1, *path][:-1], "not a branch"
         self.tokens += [self.nodes[node][0] for node in path]
-        self.nodes = []
+        index = {node: i for i, node in enumerate([[-1, *path][-1], *keep], start=-1)}
+        self.nodes = [(self.nodes[node][0], index[self.nodes[node][1]]) for node in keep]
 
     def truncate(self, length):
         self.nodes = []
@@ -70,6 +71,8 @@ class FakeCache:
 class FakeModel:
     """Its logits are a function of what its cache holds, so a wrong cache gives wrong tokens."""
 
+    shape = "tree"
+
     def __init__(self, logits, context=10_000, clock=None, cost=None):
         self.logits, self.context, self.clock = logits, context, clock or Clock()
         self.cost = cost or roofline(0.1, 8)
@@ -77,7 +80,7 @@ class FakeModel:
         self.weight_bytes = int(self.cost(1) * 2e10)
         self.passes = []  # The rows of each.
 
-    def open(self):
+    def open(self, source=None):
         return FakeCache()
 
     def forward(self, segments, groups=()):

@@ -33,6 +33,44 @@ CONFIGS |= {
     "gemma2": {**_GEMMA2, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA2,
 }
+_BART = {
+    "d_model": 48,
+    "init_std": 0.2,
+    "pad_token_id": END,
+    "decoder_start_token_id": END,
+    **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
+    **{"encoder_attention_heads": 4, "encoder_ffn_dim": 100},
+    **{"decoder_attention_heads": 3, "decoder_ffn_dim": 70},
+}
+SPEECH_TOKENS = [
+    f"<|{name}|>"
+    for name in (
+        *("startoftranscript", "en", "de", "translate", "transcribe"),
+        *("startoflm", "startofprev", "nospeech", "notimestamps"),
+    )
+]
+SPEECH_IDS = {name: END + 1 + i for i, name in enumerate(SPEECH_TOKENS)}
+TIMESTAMPS = [f"<|{i / 50:.2f}|>" for i in range(1501)]
+CONFIGS |= {
+    "t5": {
+        **{"d_model": 48, "d_kv": 10, "d_ff": 100, "num_layers": 2, "num_heads": 4},
+        **{"decoder_start_token_id": END, "initializer_factor": 2.0},
+    },
+    "bart": {**_BART, "max_position_embeddings": 256, "forced_eos_token_id": None},
+    "whisper": {
+        **_BART,
+        "vocab_size": VOCABULARY + len(SPEECH_TOKENS) + len(TIMESTAMPS),
+        "decoder_start_token_id": SPEECH_IDS["<|startoftranscript|>"],
+        "num_mel_bins": 20,
+        "max_target_positions": 160,
+        "begin_suppress_tokens": None,
+    },
+}
+HEADS = {
+    "t5": transformers.AutoModelForSeq2SeqLM,
+    "bart": transformers.AutoModelForSeq2SeqLM,
+    "whisper": transformers.AutoModelForSpeechSeq2Seq,
+}
 
 
 def byte_tokenizer(chat=False):
@@ -51,11 +89,38 @@ def save(folder, kind="llama", *, seed=0, dtype=torch.float32, chat=False, shard
     settings = {**common, "initializer_range": 0.2, **CONFIGS[kind], **changes}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = HEADS.get(kind, transformers.AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
+        if kind == "bart":
+            model.final_logits_bias.normal_(0, 0.2)
+    tokenizer = byte_tokenizer(chat)
+    if kind == "whisper":
+        _teach_speech(model, tokenizer, folder)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    byte_tokenizer(chat).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
+
+
+def _teach_speech(model, tokenizer, folder):
+    tokenizer.add_tokens(SPEECH_TOKENS, special_tokens=True)
+    tokenizer.add_tokens(TIMESTAMPS)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
+    extractor.save_pretrained(folder)
+    model.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=model.config.decoder_start_token_id,
+        bos_token_id=END,
+        eos_token_id=END,
+        pad_token_id=END,
+        max_length=model.config.max_target_positions,
+        is_multilingual=True,
+        lang_to_id={name: SPEECH_IDS[name] for name in ("<|en|>", "<|de|>")},
+        task_to_id={task: SPEECH_IDS[f"<|{task}|>"] for task in ("translate", "transcribe")},
+        no_timestamps_token_id=SPEECH_IDS["<|notimestamps|>"],
+        prev_sot_token_id=SPEECH_IDS["<|startofprev|>"],
+        max_initial_timestamp_index=50,
+        suppress_tokens=list(SPEECH_IDS.values())[:-1],
+        begin_suppress_tokens=[END],
+    )

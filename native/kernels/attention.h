@@ -104,10 +104,19 @@ void remember(const Head& head, int slot, float* key, const float* value, const 
   }
 }
 
+void add_bias(float* scores, int begin, int end, const Query& query, int reach) {
+  const int near = most(begin, query.position - reach), far = least(end, query.position + reach);
+  const float before = query.bias[-reach], after = query.bias[reach];
+  for (int i = begin; i < near; ++i) scores[i] += before;
+  for (int i = near; i < far; ++i) scores[i] += query.bias[i - query.position];
+  for (int i = far; i < end; ++i) scores[i] += after;
+}
+
 // Turns a query's scores by slot into unnormalised weights by position, from `begin` on, and
 // returns their sum. Positions before its window weigh zero, so `begin` does not affect any sum.
 float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
   for (int i = 0; i < query.branch_length; ++i) scores[query.run + i] = scores[query.branch[i]];
+  if (query.bias) add_bias(scores, begin, query.run + query.branch_length, query, scoring.reach);
   scores += begin;
   const int length = query.run + query.branch_length - begin;
   if (scoring.cap) soft_cap(scores, length, scoring.scale, scoring.cap, scores);

@@ -85,6 +85,7 @@ struct Scoring {
   float scale;
   float cap;    // The bound of a soft cap, or 0.
   int rotated;  // The leading dimensions that angles turn.
+  int reach;    // Of a query's bias, in both directions.
 };
 
 // A query's text is in the first `run` slots and then in those of its branch. It sees the positions
@@ -96,6 +97,8 @@ struct Query {
   int first, run;
   const int* branch;
   int branch_length;
+  int position;
+  const float* bias;  // For a key at the same position, amid those for the others. Or null.
 };
 
 namespace {

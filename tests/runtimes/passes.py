@@ -16,10 +16,9 @@ def text(length, seed=0):
     return np.random.default_rng(seed).integers(256, size=length).tolist()
 
 
-def load(name, weights="stored", threads=2, sample=None):
+def load(name, weights="stored", threads=2):
     runtime = _native.Runtime(_native.available_kernels()[0], threads)
-    sample = text(40, seed=9) if sample is None else sample
-    return Plan(Checkpoint(str(name)), weights).load(runtime, sample)
+    return Plan(Checkpoint(str(name)), weights).load(runtime)
 
 
 loaded = cache(load)

@@ -1,45 +1,25 @@
 """The front door."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
-from foredraft import _native
 from foredraft.api.models import Models
-from foredraft.api.options import (
-    Defaults,
-    Gamma,
-    Method,
-    Name,
-    Names,
-    RequestOptions,
-    checked,
-    number,
-)
-from foredraft.api.prompts import Encoded, Encoder, Prompt
-from foredraft.api.teams import Slot, arrange, assemble, require_sound
-from foredraft.control.controller import Controller
-from foredraft.core.contracts import rewind
+from foredraft.api.options import Gamma, Method, Name, Names, RequestOptions, checked
+from foredraft.api.prompts import Prompt
+from foredraft.api.runner import Runner
+from foredraft.api.runtimes import Runtimes, Setup
+from foredraft.api.teams import require_sound
 from foredraft.core.defaults import DEFAULT_MODEL
-from foredraft.core.errors import InputError, require_one_of, shown
-from foredraft.core.machine import usable_cores
+from foredraft.core.errors import InputError, shown
 from foredraft.core.results import Piece, Result
-from foredraft.core.sampling import Sampler
-from foredraft.drafters.source import Scene
-from foredraft.engine.loop import Engine
-from foredraft.engine.request import Request
-from foredraft.engine.tally import Tally
-from foredraft.engine.transcript import Transcript
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.loaded import LoadedCheckpoint, Module
 from foredraft.hub.tokenizer import Message
-from foredraft.runtimes.native.loader import WEIGHT_FORMATS
-from foredraft.verifiers import RULES
-
-_BATCH = 8  # Prompts of a list that share a pass.
 
 
 class LLM:
-    """A model, by Hub id or folder, and the drafters that speed it up. See docs/reference.md."""
+    """A model, and the drafters that speed it up. See docs/reference.md."""
 
     def __init__(
         self,
@@ -51,34 +31,40 @@ class LLM:
         verify: str = "match",
         weights: str = "stored",
         runtime: str = "auto",
+        device: str | None = None,
+        dtype: Any = None,
+        device_map: str | Mapping[str, Any] | None = None,
+        draft_runtime: str = "auto",
+        draft_device: str | None = None,
         threads: int | None = None,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
         progress: bool = False,
     ) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise InputError(f"model must be a Hub id or a folder, not {shown(model)}.")
-        method = {"draft": draft, "subdraft": subdraft, "gamma": gamma, "verify": verify}
-        self._method = Method().updated(checked(method))
-        require_sound(self._method)
-        require_one_of("weights", weights, WEIGHT_FORMATS)
-        require_one_of("runtime", runtime, ("auto", "native"))
-        available = _native.available_kernels()
-        kernels = os.environ.get("FOREDRAFT_KERNELS") or available[0]
-        require_one_of("On this CPU, FOREDRAFT_KERNELS", kernels, available)
-        threads = usable_cores() if threads is None else number("threads", threads)
+        if not isinstance(model, str | os.PathLike | Module):
+            raise InputError(
+                f"model must be a Hub id or a folder, or a loaded model, not {shown(model)}."
+            )
+        if not isinstance(trust_remote_code, bool):
+            raise InputError(
+                f"trust_remote_code must be True or False, not {shown(trust_remote_code)}."
+            )
+        given = {"draft": draft, "subdraft": subdraft, "gamma": gamma, "verify": verify}
+        method = Method().updated(checked(given))
+        require_sound(method)
+        setup = Setup(runtime, weights, device, dtype, device_map).check()
+        draft_setup = Setup(draft_runtime, device=draft_device).check("draft_")
+        runtimes = Runtimes(threads)
 
-        self._models = Models(
-            os.fspath(model), weights, _native.Runtime(kernels, threads), progress
-        )
-        checkpoint = self._models.checkpoint
-        self._defaults = Defaults(
-            checkpoint.name, checkpoint.generation_config, checkpoint.config.eos_token_id
-        )
-        target = self._models.load_target(self._method.draft + self._method.subdraft)
-        arrange(self._method, self._models)
-        self._encoder = Encoder(self._models.tokenizer, target)
-        self._engine = Engine(target, Controller())
-        self._idle: Slot | None = None
-        self._lock = threading.Lock()
+        if isinstance(model, Module):
+            checkpoint: Checkpoint = LoadedCheckpoint(model, tokenizer)
+        elif tokenizer is None:
+            checkpoint = Checkpoint(os.fspath(model), progress, trust_remote_code)
+        else:
+            raise InputError("tokenizer goes with a loaded model. A checkpoint has its own.")
+        self._vet(checkpoint)
+        models = Models(checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code)
+        self._runner = Runner(models, method)
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -100,14 +86,15 @@ class LLM:
         )
         if several and not prompt:
             raise InputError("The list of prompts is empty. Give at least one.")
-        prompts = [self._encoder.prompt(each, raw) for each in (prompt if several else [prompt])]
-        results = self._finish(prompts, given)
+        encode = self._runner.encoder.prompt
+        prompts = [encode(each, raw) for each in (prompt if several else [prompt])]
+        results = self._runner.finish(prompts, given)
         return results if several else results[0]
 
     def chat(self, messages: Sequence[Message], **options: Unpack[RequestOptions]) -> Result:
         """Write the next turn of a conversation."""
         given = checked(options)
-        return self._finish([self._encoder.conversation(messages)], given)[0]
+        return self._runner.finish([self._runner.encoder.conversation(messages)], given)[0]
 
     def stream(
         self,
@@ -120,61 +107,14 @@ class LLM:
         given = checked(options)
         either: Any = prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            encoded = self._encoder.conversation(either)
+            encoded = self._runner.encoder.conversation(either)
         else:
-            encoded = self._encoder.prompt(either, raw)
-        return self._pieces(*self._start(encoded, given))
+            encoded = self._runner.encoder.prompt(either, raw)
+        return self._runner.pieces(encoded, given)
 
     def reset(self) -> None:
         """Forget the last text, and free its caches."""
-        self._idle = None
+        self._runner.idle = None
 
-    def _pieces(self, request: Request, slot: Slot) -> Iterator[Piece]:
-        sent = 0
-        try:
-            while request.result is None:
-                yield from request.pieces[sent:]
-                sent = len(request.pieces)
-                with self._lock:
-                    self._engine.step([request])
-        finally:
-            self._idle = slot  # Before the last pieces, since a reader may stop at the result.
-        yield from request.pieces[sent:]
-
-    def _finish(self, prompts: list[Encoded], options: dict[str, Any]) -> list[Result]:
-        results: dict[int, Result] = {}
-        running: dict[int, tuple[Request, Slot]] = {}
-        while len(results) < len(prompts):
-            while len(running) < _BATCH and (index := len(results) + len(running)) < len(prompts):
-                running[index] = self._start(prompts[index], options)
-            with self._lock:
-                self._engine.step([request for request, _ in running.values()])
-            for index, (request, slot) in list(running.items()):
-                if request.result:
-                    results[index], self._idle = request.result, slot
-                    del running[index]
-        return [results[index] for index in range(len(prompts))]
-
-    def _start(self, prompt: Encoded, options: dict[str, Any]) -> tuple[Request, Slot]:
-        method, settings = self._method.updated(options), self._defaults.settings(options)
-        prediction = self._encoder.prediction(options.get("prediction", ""))
-        model, tokens, verifier = self._engine.model, prompt.tokens, RULES[method.verify]
-        sampler = Sampler(settings.sampling, list(tokens), model.vocabulary)
-        with self._lock:
-            slot, self._idle = self._idle or Slot(model.open()), None
-            slot.begin(tokens)
-            rewind(slot.cache, tokens)
-            scene = Scene(sampler, verifier.coupled)
-            drafter = assemble(method, prediction, scene, slot, self._models, self._engine)
-        context = tokens[-8:] if prompt.continued else []
-        request = Request(
-            sampler,
-            slot.cache,
-            drafter,
-            verifier,
-            Transcript(self._models.tokenizer.decode, settings.stop, context),
-            Tally(len(tokens), slot.cache.length, self._engine.controller.clock()),
-            self._defaults.end_tokens,
-            max_length=min(len(tokens) + (settings.max_tokens or model.context), model.context),
-        )
-        return request, slot
+    def _vet(self, checkpoint: Checkpoint) -> None:
+        """Where a caller that knows the task can refuse a model before its weights are fetched."""

@@ -1,22 +1,24 @@
 """Loads the target, and the models that draft for it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from foredraft import _native
+from foredraft.api.pairs import Adapter, adapter_for
+from foredraft.api.runtimes import Plan, Runtimes, Setup
 from foredraft.api.siblings import sibling_of
 from foredraft.core.contracts import Model
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, require_memory
 from foredraft.drafters import FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.architectures import require_supported
-from foredraft.runtimes.native.loader import Plan
+from foredraft.hub.loaded import LoadedCheckpoint, Module
 
 SELF_DRAFTS = {"self:int4": "int4", "self:int8": "int8"}
 _KEYWORDS = ("auto", "none", *FREE_DRAFTERS, *SELF_DRAFTS)
@@ -26,46 +28,52 @@ _HEADROOM = 200_000_000  # Bytes for scratch and the start of the caches.
 _SELF_DRAFT_BYTES = 1_000_000_000
 _AUTO_MEMORY_SHARE = 0.35
 
-# Run through a model as it is quantized. It mixes prose, figures and code so that the inputs which
-# are large in any of them show.
-_SAMPLE = (
-    "The ferry left at 6:45, twenty minutes late, and Mara asked: why do tides differ so much from "
-    "one coast to the next? Explain it simply, then check this code.\n\n"
-    "def height(t, a=1.8):\n    return a * cos(2 * pi * t / 12.42)  # metres\n\n"
-    "Water piles up where a bay narrows, so 3 + 9 = 12 metres is possible. "
-    "Das Meer ist heute ruhig."
-)
-
 log = logging.getLogger("foredraft")
 
 
 class Models:
-    def __init__(self, name: str, weights: str, runtime: _native.Runtime, progress: bool) -> None:
-        self._runtime, self._progress = runtime, progress
-        self.checkpoint = Checkpoint(name, progress)
-        require_supported(self.checkpoint)
-        self.tokenizer = self.checkpoint.tokenizer
-        self._plan = Plan(self.checkpoint, weights)
-        self._plans: dict[str, Plan] = {}
-        self._auto: tuple[str, ...] | None = None
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        runtimes: Runtimes,
+        setup: Setup,
+        draft_setup: Setup,
+        progress: bool = False,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.checkpoint = checkpoint
         self.drafts: dict[str, Model] = {}
+        self._runtimes, self._setup, self._draft_setup = runtimes, setup, draft_setup
+        self._progress, self._trusting = progress, trust_remote_code
+        self._plans: dict[str, Plan] = {}
+        self._adapters: dict[str, Adapter] = {}
+        self._given: dict[str, Module] = {}  # Loaded drafts, by the names made for them.
+        self._auto: tuple[str, ...] | None = None
 
-    def load_target(self, drafters: tuple[str, ...]) -> Model:
+    @cached_property
+    def _plan(self) -> Plan:
+        return self._runtimes.plan(self.checkpoint, self._setup)
+
+    def load_target(self, drafters: Sequence[str | Module] = ()) -> Model:
         """Refuses before reading any weights if the named drafters cannot be had as well."""
-        cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
-        require_memory(self._plan.bytes + _HEADROOM, self.checkpoint.name, cure)
-        if plans := [self._plan_for(name) for name in drafters if is_model(name)]:
+        if self._plan.bytes:
+            cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
+            require_memory(self._plan.bytes + _HEADROOM, self.checkpoint.name, cure)
+        if names := [self._name(drafter) for drafter in drafters if is_model(drafter)]:
             require_memory(
-                self._plan.bytes + sum(plan.bytes for plan in plans) + _HEADROOM,
-                f"{self.checkpoint.name} with {', '.join(filter(is_model, drafters))}",
+                self._plan.bytes + sum(self._plan_for(name).bytes for name in names) + _HEADROOM,
+                f"{self.checkpoint.name} with {', '.join(names)}",
                 "Free some memory, or let draft be auto.",
             )
-        return self._load(self._plan, self.checkpoint.name)
+        self._target = self._load(self._plan, self.checkpoint.name)
+        return self._target
 
-    def resolve(self, names: tuple[str, ...]) -> tuple[str, ...]:
+    def resolve(self, drafters: Sequence[str | Module]) -> tuple[str, ...]:
         """The drafters that the names stand for, with their models loaded."""
         resolved: list[str] = []
-        for name in names:
+        if self._target.shape == "plain":  # Its runtime has said why.
+            return ()
+        for name in map(self._name, drafters):
             if name == "auto":
                 if self._auto is None:
                     self._auto = (*FREE_DRAFTERS, *self._choose_models())
@@ -76,6 +84,20 @@ class Models:
                     self._load_draft(name)
         return tuple(dict.fromkeys(resolved))
 
+    def borrows(self, name: str) -> bool:
+        """Whether a draft reads the target's cache, and so needs none of its own."""
+        return name in SELF_DRAFTS and self._plan.native_plan is not None
+
+    def _name(self, drafter: str | Module) -> str:
+        if isinstance(drafter, str):
+            return drafter
+        if name := next((name for name, known in self._given.items() if known is drafter), None):
+            return name
+        name = f"{LoadedCheckpoint(drafter).name} (loaded)"
+        name += f" {len(self._given) + 1}" if name in self._given else ""
+        self._given[name] = drafter
+        return name
+
     def _choose_models(self) -> tuple[str, ...]:
         for name in self._candidates():
             try:
@@ -83,16 +105,18 @@ class Models:
             except ForedraftError as error:
                 log.warning("Going on without the draft %s. %s", name, error)
                 continue
-            log.info("Drafting with %s, which adds %s.", name, in_units(self._plans[name].bytes))
+            plan = self._plans[name]
+            log.info("Drafting with %s, which adds %s.", name, in_units(plan.bytes or plan.size))
             return (name,)
         return ()
 
     def _candidates(self) -> Iterator[str]:
-        size = self._plan.bytes
+        size = self._plan.size
         if sibling := sibling_of(self.checkpoint, size):
             yield sibling
         if (
-            size >= _SELF_DRAFT_BYTES
+            self._plan.native_plan
+            and size >= _SELF_DRAFT_BYTES
             and self._plan_for("self:int4").bytes <= _AUTO_MEMORY_SHARE * size
         ):
             yield "self:int4"
@@ -102,35 +126,50 @@ class Models:
             plan = self._plan_for(name)
             cure = "Free some memory, or draft with lookup and recycle."
             require_memory(plan.bytes + _HEADROOM, f"The draft {name}", cure)
-            self.drafts[name] = self._load(plan, name)
+            model = self._load(plan, name)
+            if model.shape == "plain":
+                raise ModelError(
+                    f"{name} cannot draft, since its state cannot be rolled back after a wrong "
+                    "guess. Pick a draft that has only attention layers."
+                )
+            adapt = self._adapters.get(name)
+            self.drafts[name] = adapt(model, self._target.vocabulary) if adapt else model
 
     def _plan_for(self, name: str) -> Plan:
         if name not in self._plans:
             if name in SELF_DRAFTS:
-                self._plans[name] = Plan(self.checkpoint, SELF_DRAFTS[name])
+                self._plans[name] = self._self_plan(name)
             else:
-                # A draft's precision never changes the answer.
-                self._plans[name] = Plan(self._draft_checkpoint(name), "int8")
+                draft = self._draft_checkpoint(name)
+                self._adapters[name] = adapter_for(draft, self.checkpoint)
+                self._plans[name] = self._runtimes.plan(draft, self._placed(draft), self._plan)
         return self._plans[name]
 
-    def _draft_checkpoint(self, name: str) -> Checkpoint:
-        with _suggesting_keywords(name):
-            draft = Checkpoint(name, self._progress)
-        require_supported(draft)
-        # Tuned models add or rename a few special tokens.
-        if (agreement := self.tokenizer.agreement(draft.tokenizer)) < 0.95:
-            raise ModelError(
-                f"{name} cannot draft for {self.checkpoint.name}: their tokenizers differ, and "
-                f"agree on only {agreement:.0%} of the token ids. Pick a smaller model of the "
-                "same family, or let draft be auto."
+    def _self_plan(self, name: str) -> Plan:
+        try:
+            return self._runtimes.plan(
+                self.checkpoint, Setup("native", SELF_DRAFTS[name]), self._plan
             )
-        return draft
+        except ForedraftError as error:
+            raise InputError(
+                f"{name} is a copy of the target on the native runtime, which cannot run this one. "
+                "Draft with a smaller model, or let draft be auto."
+            ) from error
+
+    def _placed(self, draft: Checkpoint) -> Setup:
+        """Beside the target, unless the user has placed it."""
+        setup = replace(self._draft_setup, weights="int8")
+        if draft.module is not None or setup.device is not None or setup.runtime == "native":
+            return setup
+        return replace(setup, device=self._plan.device)
+
+    def _draft_checkpoint(self, name: str) -> Checkpoint:
+        if name in self._given:
+            return LoadedCheckpoint(self._given[name])
+        with _suggesting_keywords(name):
+            return Checkpoint(name, self._progress, self._trusting)
 
     def _load(self, plan: Plan, title: str) -> Model:
-        tokenizer, text = plan.checkpoint.tokenizer, _SAMPLE
-        if chat := tokenizer.has_chat_template:
-            text = tokenizer.render([{"role": "user", "content": text}])
-        sample = tokenizer.encode(text, len(text), add_special_tokens=not chat) or []
         console = Console(stderr=True)
         with Progress(
             TextColumn("Loading {task.description}", markup=False),
@@ -140,12 +179,12 @@ class Models:
             transient=True,
             disable=not (self._progress and console.is_terminal),
         ) as bar:
-            task = bar.add_task(title, total=plan.bytes)
-            return plan.load(self._runtime, sample, lambda size: bar.advance(task, size))
+            task = bar.add_task(title, total=plan.bytes or plan.size)
+            return plan.load(lambda size: bar.advance(task, size))
 
 
-def is_model(name: str) -> bool:
-    return name not in ("auto", "none", *FREE_DRAFTERS)
+def is_model(drafter: str | Module) -> bool:
+    return drafter not in ("auto", "none", *FREE_DRAFTERS)
 
 
 @contextmanager

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from foredraft.core.contracts import Model
+from foredraft.core.constraints import Constraint
+from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import InputError, shown
+from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tokenizer import Message, Tokenizer
 
 Prompt = str | Sequence[int]
@@ -14,31 +16,42 @@ Prompt = str | Sequence[int]
 
 @dataclass(frozen=True)
 class Encoded:
-    tokens: list[int]
-    continued: bool  # The answer continues this text, and does not start a turn of its own.
+    tokens: list[int]  # What the answer follows. For an encoder-decoder, only its start tokens.
+    continued: bool = False  # The answer continues this text, and does not start a turn of its own.
+    source: Source | None = None
+    constraints: Sequence[Constraint] = ()
+
+    @property
+    def size(self) -> int:
+        """The tokens that the caller sent."""
+        return len(self.source.tokens) if self.source and self.source.tokens else len(self.tokens)
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, model: Model) -> None:
-        self._tokenizer, self._model = tokenizer, model
+    def __init__(self, tokenizer: Tokenizer, model: Model, checkpoint: Checkpoint) -> None:
+        self._tokenizer, self._model, self._checkpoint = tokenizer, model, checkpoint
+        self._causal = checkpoint.kind == "text"
+        self._limit = model.context if self._causal else checkpoint.source_limit
 
     def prompt(self, prompt: Prompt, raw: bool) -> Encoded:
+        self._checkpoint.require_kind(speech=False)
         if isinstance(prompt, list | tuple):
             if any(isinstance(first, Mapping) for first in prompt[:1]):
                 raise InputError("These are messages, not a prompt. Pass them to chat or stream.")
             if any(isinstance(first, str | list | tuple) for first in prompt[:1]):
                 raise InputError("One prompt is needed here, not a list. Pass a list to generate.")
-            return Encoded(self._fitted(prompt), continued=True)
+            return self._encoded(prompt, continued=True)
         if not isinstance(prompt, str):
             raise InputError(f"A prompt is a string or a list of token ids, not {shown(prompt)}.")
         if self._tokenizer.has_chat_template and not raw:
             return self.conversation([{"role": "user", "content": prompt}])
-        if not prompt:
+        if not (prompt if self._causal else prompt.strip()):
             raise _empty()
-        tokens = self._tokenizer.encode(prompt, self._model.context, add_special_tokens=True)
-        return Encoded(self._fitted(tokens), continued=True)
+        tokens = self._tokenizer.encode(prompt, self._limit, add_special_tokens=True)
+        return self._encoded(tokens, continued=True)
 
     def conversation(self, messages: Sequence[Message]) -> Encoded:
+        self._checkpoint.require_kind(speech=False)
         if not isinstance(messages, list | tuple):
             raise InputError(f"A conversation is a list of messages, not {shown(messages)}.")
         for message in messages:
@@ -51,8 +64,8 @@ class Encoder:
         if not any(message["content"].strip() for message in messages):
             raise _empty()
         text = self._tokenizer.render(messages)
-        tokens = self._tokenizer.encode(text, self._model.context, add_special_tokens=False)
-        return Encoded(self._fitted(tokens), continued=False)
+        tokens = self._tokenizer.encode(text, self._limit, add_special_tokens=False)
+        return self._encoded(tokens, continued=False)
 
     def prediction(self, text: str) -> list[int]:
         context = self._model.context
@@ -64,13 +77,21 @@ class Encoder:
             )
         return [token for token in tokens if token < self._model.vocabulary]
 
+    def _encoded(self, tokens: Sequence[Any] | None, continued: bool) -> Encoded:
+        if self._causal:
+            return Encoded(self._fitted(tokens), continued)
+        return Encoded(self._checkpoint.start_tokens, source=Source(self._fitted(tokens)))
+
     def _fitted(self, tokens: Sequence[Any] | None) -> list[int]:
-        context, vocabulary = self._model.context, self._model.vocabulary
-        if tokens is None or len(tokens) >= context:
-            count = f"more than {context:,}" if tokens is None else f"{len(tokens):,}"
+        limit, vocabulary = self._limit, self._model.vocabulary
+        if tokens is None or len(tokens) + self._causal > limit:
+            count = f"more than {limit:,}" if tokens is None else f"{len(tokens):,}"
             raise InputError(
-                f"The prompt has {count} tokens, but this model's context holds {context:,}, the "
+                f"The prompt has {count} tokens, but this model's context holds {limit:,}, the "
                 "answer included. Shorten it or pick a model with a longer context."
+                if self._causal
+                else f"The text has {count} tokens, but this model's encoder takes {limit:,}. "
+                "Shorten it, or send it in parts."
             )
         if not tokens:
             raise _empty()

@@ -15,6 +15,9 @@ _SIBLINGS = {
     ("gemma2", 256000): ("google/gemma-2-2b", "google/gemma-2-2b-it"),
     ("gemma3_text", 262144): ("google/gemma-3-270m", "google/gemma-3-270m-it"),
     ("gemma3_text", 262208): ("google/gemma-3-270m", "google/gemma-3-270m-it"),
+    ("whisper", 51864): ("openai/whisper-tiny.en", "openai/whisper-tiny.en"),
+    ("whisper", 51865): ("openai/whisper-tiny", "openai/whisper-tiny"),
+    ("whisper", 51866): ("openai/whisper-tiny", "openai/whisper-tiny"),
 }
 # Known ahead, so that one too large to help is never downloaded.
 _PARAMETERS = {
@@ -26,6 +29,8 @@ _PARAMETERS = {
     "google/gemma-2b": 2.5e9,
     "google/gemma-2-2b": 2.6e9,
     "google/gemma-3-270m": 0.27e9,
+    "openai/whisper-tiny": 30e6,
+    "openai/whisper-tiny.en": 30e6,
 }
 _LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
 

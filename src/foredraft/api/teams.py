@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from foredraft.api.models import SELF_DRAFTS, Models, is_model
+from foredraft.api.models import Models, is_model
 from foredraft.api.options import Method
-from foredraft.core.contracts import Cache, Drafter
+from foredraft.core.contracts import Cache, Drafter, Source
 from foredraft.core.errors import InputError
 from foredraft.drafters import FREE_DRAFTERS
 from foredraft.drafters.chain import ChainDrafter
@@ -22,9 +22,15 @@ class Slot:
     """What one request leaves for the next."""
 
     cache: Cache
+    source: Source | None = None  # That the caches were opened on.
     draft_caches: dict[str, Cache] = field(default_factory=dict)
     prompt: list[int] = field(default_factory=list)
     free: dict[str, FreeSource] = field(default_factory=dict)
+
+    def reads(self, source: Source | None) -> bool:
+        if source and self.source and source.tokens:
+            return source.tokens == self.source.tokens
+        return source is self.source
 
     def begin(self, prompt: list[int]) -> None:
         """Drafters keep what they learnt only for a later turn of the same conversation."""
@@ -74,10 +80,10 @@ def assemble(
     controller, target = engine.controller, engine.model
 
     def model_source(name: str, subdraft: Team) -> ModelSource:
-        model, borrowed = models.drafts[name], name in SELF_DRAFTS
-        if not borrowed and name not in slot.draft_caches:
+        model, borrowed = models.drafts[name], models.borrows(name)
+        if not borrowed and slot.source is None and name not in slot.draft_caches:
             slot.draft_caches[name] = model.open()
-        cache = slot.cache if borrowed else slot.draft_caches[name]
+        cache = slot.cache if borrowed else slot.draft_caches.get(name)
         record = controller.record_of(name, model.weight_bytes / target.weight_bytes)
         return ModelSource(
             name,
@@ -99,6 +105,7 @@ def assemble(
         )
     if prediction:
         team = Team([*team.free, Prediction(prediction, len(scene.text))], team.models)
-    if method.gamma == "auto" and scene.coupled:
+    shapes = {target.shape, *(source.model.shape for source in team.members().models)}
+    if method.gamma == "auto" and scene.coupled and shapes == {"tree"}:
         return TreeDrafter(team, scene, controller)
     return ChainDrafter(team, scene, controller, None if method.gamma == "auto" else method.gamma)

@@ -6,8 +6,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from foredraft.audio.recording import Samples
 from foredraft.audio.timestamps import TICK
 
-_FLOOR = 1e-4  # -80 dB of full scale: three steps of 16-bit audio, and so above its dither.
+_FLOOR = 4e-5  # Just over one step of 16-bit audio, and so above its dither.
 _PAUSE_TICKS = 10  # Longer than the closure of a p, t or k.
+_SPEECH_SHARE = 0.15  # Of the loudest syllable, which the soft ones still reach.
 _SPEECH_SWING = 1.5  # Syllables swell by more than this factor, even over loud noise.
 
 
@@ -34,6 +35,11 @@ class Loudness:
 
     def silent(self, start: float, end: float) -> bool:
         return not (self._levels[_tick(start) : _tick(end) + 1] > _FLOOR).any()
+
+    def goes_on(self, time: float) -> bool:
+        """Whether anything after this time is nearly as loud as what came before."""
+        before, after = np.split(self._smooth, [max(_tick(time), 1)])
+        return bool((after > before.max() * _SPEECH_SHARE).any())
 
     def pause(self, start: float, end: float) -> float:
         """The quietest moment between two times, and the latest of equals."""

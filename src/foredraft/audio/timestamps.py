@@ -1,5 +1,4 @@
-"""Whisper's timestamp tokens (Radford et al. 2022, section 2.3): where they may stand, and what
-they say. A timed text is a row of phrases, each as `<|start|> words <|end|>`."""
+"""Whisper's timestamp tokens. A timed text is a row of phrases, each `<|start|> words <|end|>`."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ TICK = 0.02  # Seconds from one timestamp token to the next.
 class Phrase:
     start: float  # Seconds into the window.
     end: float | None  # None if the model did not close it.
-    tokens: list[int]  # With its timestamps.
+    tokens: list[int]
+    words: list[int]  # The tokens, without timestamps and control tokens.
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,12 @@ class Timestamps:
     off: int  # <|notimestamps|>
     latest_opening: int | None  # In ticks, for a window's first timestamp.
 
+    @property
+    def zero(self) -> int:
+        return self.off + 1
+
     def rule(self, prompt_length: int) -> Constraint:
-        zero = self.off + 1
+        zero = self.zero
 
         def apply(scores: Logits, text: list[int]) -> None:
             written = text[prompt_length:]
@@ -60,13 +64,16 @@ class Timestamps:
         start, held = 0.0, list[int]()
         for token in tokens:
             held.append(token)
-            if token > self.off:
-                time = (token - self.off - 1) * TICK
+            if token >= self.zero:
+                time = (token - self.zero) * TICK
                 if len(held) > 1:
-                    phrases.append(Phrase(start, time, held))
+                    phrases.append(self.phrase(start, time, held))
                     held = []
                 start = time
-        return [*phrases, Phrase(start, None, held)] if held else phrases
+        return [*phrases, self.phrase(start, None, held)] if held else phrases
+
+    def phrase(self, start: float, end: float | None, tokens: list[int]) -> Phrase:
+        return Phrase(start, end, tokens, [token for token in tokens if token < self.end_token])
 
 
 def _log_total(scores: Logits) -> float:

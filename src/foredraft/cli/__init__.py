@@ -9,6 +9,7 @@ import typer
 from foredraft.cli.bench import bench
 from foredraft.cli.chat import chat
 from foredraft.cli.generate import generate
+from foredraft.cli.lazy_torch import hide_torch
 from foredraft.cli.terminal import NoteHandler, note
 from foredraft.core.errors import ForedraftError
 
@@ -23,8 +24,7 @@ for command in (generate, chat, bench):
 
 
 def main() -> None:
-    # No command uses torch, but transformers would spend seconds importing it if it could.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    hide_torch()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log = logging.getLogger("foredraft")

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft.core.defaults import DEFAULT_MODEL
+from foredraft.cli.lazy_torch import with_torch_if_needed
+from foredraft.core.defaults import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL
 
 if TYPE_CHECKING:
     from foredraft.api.llm import LLM
+    from foredraft.hub.checkpoint import Checkpoint
 
 
 def _option(panel: str, text: str) -> Any:
@@ -25,11 +27,25 @@ _sampling = functools.partial(_option, "Sampling (unset: as in the model's gener
 
 @dataclass(frozen=True)
 class Shared:
-    model: Annotated[str, _model("A Hub id or a folder.")] = DEFAULT_MODEL
+    model: Annotated[
+        str | None,
+        _model(
+            f"A Hub id or a folder. Default: {DEFAULT_MODEL}, or {DEFAULT_SPEECH_MODEL} for audio."
+        ),
+    ] = None
     weights: Annotated[str, _model("stored, int8 or int4. The last two alter the model.")] = (
         "stored"
     )
-    runtime: Annotated[str, _model("auto or native.")] = "auto"
+    runtime: Annotated[str, _model("auto, native or torch.")] = "auto"
+    device: Annotated[str | None, _model("For torch: cpu, cuda, cuda:1, mps...")] = None
+    dtype: Annotated[str | None, _model("For torch: float32, bfloat16 or float16.")] = None
+    device_map: Annotated[str | None, _model("For torch: auto, to spread a large model.")] = None
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option(
+            "--trust-remote-code", help="Run code that comes with a model.", rich_help_panel="Model"
+        ),
+    ] = False
     threads: Annotated[int | None, _model("Default: the cores this process may use.")] = None
     draft: Annotated[
         list[str] | None,
@@ -41,41 +57,47 @@ class Shared:
     subdraft: Annotated[
         list[str] | None, _speculation("A drafter for the draft model. Repeat it to go deeper.")
     ] = None
+    draft_runtime: Annotated[str, _speculation("auto, native or torch, for draft models.")] = "auto"
+    draft_device: Annotated[str | None, _speculation("Default: the target's.")] = None
     gamma: Annotated[str, _speculation("auto, or a fixed number of guesses a step.")] = "auto"
     verify: Annotated[str, _speculation("match or rejection.")] = "match"
     max_tokens: Annotated[int | None, _sampling("The most new tokens.")] = None
+    min_tokens: Annotated[int | None, _sampling("No end token before this many.")] = None
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None
     top_k: Annotated[int | None, _sampling("Keep this many likeliest tokens.")] = None
     top_p: Annotated[float | None, _sampling("Keep the likeliest up to this mass.")] = None
     min_p: Annotated[float | None, _sampling("Keep those this likely, next to the best.")] = None
     repetition_penalty: Annotated[float | None, _sampling("1 is none.")] = None
+    no_repeat_ngram_size: Annotated[
+        int | None, _sampling("No run of this many tokens comes twice.")
+    ] = None
     seed: Annotated[int | None, _sampling("The same seed gives the same answer.")] = None
     stop: Annotated[list[str] | None, _sampling("End before this text. Repeatable.")] = None
 
     def request(self) -> dict[str, Any]:
         """The options for each request. Asking before `load` finds a mistake early."""
-        from foredraft.api.options import checked
+        from foredraft.api.options import RequestOptions, checked
 
-        names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-        return checked({name: getattr(self, name) for name in (*names, "seed", "stop")})
+        names = set(RequestOptions.__annotations__) - {"draft", "subdraft", "gamma", "verify"}
+        return checked({name: value for name, value in vars(self).items() if name in names})
 
-    def load(self) -> "LLM":
+    def load(self, default: str = DEFAULT_MODEL, kind: str = "text") -> "LLM":
+        """A model of the wrong kind is refused before its weights are fetched."""
+        return with_torch_if_needed(lambda: self._load(self.model or default, kind == "speech"))
+
+    def _load(self, model: str, speech: bool) -> "LLM":
         from foredraft.api.llm import LLM
+
+        class Checked(LLM):
+            def _vet(self, checkpoint: "Checkpoint") -> None:
+                checkpoint.require_kind(speech)
 
         gamma: Any = (
             int(self.gamma) if self.gamma.isdecimal() and len(self.gamma) < 9 else self.gamma
         )
-        return LLM(
-            self.model,
-            draft=self.draft or "auto",
-            subdraft=self.subdraft or (),
-            gamma=gamma,
-            verify=self.verify,
-            weights=self.weights,
-            runtime=self.runtime,
-            threads=self.threads,
-            progress=True,
-        )
+        given = vars(self) | {"model": model, "gamma": gamma, "progress": True}
+        accepted = inspect.signature(LLM).parameters
+        return Checked(**{k: v for k, v in given.items() if k in accepted and v is not None})
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

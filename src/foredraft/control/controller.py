@@ -38,6 +38,7 @@ class Record:
 
     def __init__(self, target: CostCurve, relative_cost: float) -> None:
         self.cost = CostCurve()
+        self.opening = Ratio(0.0, 0.0, 0.7)  # Its encoder's seconds for a row of a source.
         self.credit = 0.0  # Seconds that it may spend without promising a gain.
         self._skills: dict[str, Ratio] = {}
         self._target, self._relative_cost = target, relative_cost
@@ -47,6 +48,9 @@ class Record:
             return self.cost.seconds(rows)
         expected = self._target.seconds(rows) * self._relative_cost
         return min(expected, self.cost.seconds(rows)) if self.cost.passes else expected
+
+    def opening_seconds(self, rows: int) -> float:
+        return self.opening.value * rows if self.opening.below else self.seconds(rows)
 
     def chain_rate(self, alpha: float) -> float:
         """The tokens a second that a plain chain of its guesses would reach."""

@@ -1,14 +1,35 @@
 """The parts that the engine joins."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.core.draft import Budget, Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
 
 PREFILL_ROWS = 264  # Rows a pass, so that scratch memory stays small and Ctrl-C is heard.
 TOKEN_GROUP = 16  # A trimmed head scores tokens in groups of this many neighbours.
+
+# What a pass can check: a tree, one chain, or no guess at all, for state that cannot be undone.
+Shape = Literal["tree", "chain", "plain"]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What an encoder reads: a text's tokens, or one window of mono audio at the model's rate."""
+
+    tokens: Sequence[int] = ()
+    samples: NDArray[np.float32] | None = None
+    # What has been computed from it, by whatever computed it. Models share work through this.
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def size(self) -> int:
+        """Roughly, the rows that an encoder makes of it."""
+        return len(self.tokens) if self.samples is None else 1 + len(self.samples) // 320
 
 
 class Cache(Protocol):
@@ -22,10 +43,15 @@ class Cache(Protocol):
     @property
     def pending(self) -> int: ...
 
-    def commit(self, path: Iterable[int]) -> None:
-        """Append one branch of pending nodes to the text, and drop the others."""
+    def commit(self, path: Iterable[int], keep: Sequence[int] = ()) -> None:
+        """Append one branch of pending nodes to the text, and drop the others.
 
-    def truncate(self, length: int) -> None: ...
+        The nodes in `keep`, which ascend and hang from the branch's end, stay pending. They are
+        numbered from 0 again.
+        """
+
+    def truncate(self, length: int) -> None:
+        """Keep at most this much of the text, and nothing pending."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +67,11 @@ class Segment:
 class Model(Protocol):
     vocabulary: int
     context: int
-    weight_bytes: int
+    weight_bytes: int  # That a pass reads.
+    shape: Shape
 
-    def open(self) -> Cache: ...
+    def open(self, source: Source | None = None) -> Cache:
+        """An empty cache. An encoder-decoder needs a source, and runs its encoder here."""
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         """Logits as [outputs, vocabulary]. Tokens outside `groups`, if given, may get -inf."""
@@ -68,6 +96,23 @@ class Verifier(Protocol):
     def coupled(self) -> bool: ...
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict: ...
+
+
+class Job(Protocol):
+    """What the engine advances: one text, or a search over several."""
+
+    @property
+    def decoding(self) -> bool:
+        """Whether its prompt has been read."""
+
+    def due(self, spare: int) -> int:
+        """The rows that it needs in the next pass, guesses aside. A prompt takes `spare` at most."""
+
+    def extend(self, rows: int, plan: Callable[[int], Budget]) -> Sequence[Segment]:
+        """Those rows, and its guesses. `plan` gives the budget for a draft of a given depth."""
+
+    def settle(self, logits: Logits, clock: Callable[[], float]) -> int:
+        """Take the logits of its segments, and count the tokens that they gave."""
 
 
 def chain(cache: Cache, tokens: Sequence[int], outputs: int) -> Segment:

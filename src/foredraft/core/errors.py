@@ -15,6 +15,14 @@ class ModelError(ForedraftError):
     """A model that cannot be fetched, loaded or run."""
 
 
+class UnsupportedError(ModelError):
+    """A model that the native runtime would not compute as transformers does."""
+
+
+class TorchMissingError(ModelError):
+    """The torch runtime is needed, and torch cannot be imported."""
+
+
 def shown(value: object) -> str:
     """A user's value, short enough for a message."""
     try:

@@ -1,4 +1,4 @@
-"""From logits to a token: penalty, temperature, filters and keyed randomness."""
+"""From logits to a token: penalty, constraints, temperature, filters and keyed randomness."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
+from foredraft.core.constraints import Constraint
 from foredraft.core.draft import Distribution, Logits
 from foredraft.core.errors import ModelError
+from foredraft.core.scores import beside, copy, kth_largest, nucleus_floor, on_host
 
 _NOISE, _DICE = 0, 1  # Separate streams of one seed.
 
@@ -55,11 +57,18 @@ class Sampler:
     position and the token, so the draw is the same however the position was reached.
     """
 
-    def __init__(self, sampling: Sampling, text: list[int], vocabulary: int) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        text: list[int],
+        vocabulary: int,
+        constraints: Sequence[Constraint] = (),
+    ) -> None:
         self.sampling = sampling
         self.text = text
         self.dice: Dice = SeededDice(sampling)
         self._vocabulary = vocabulary
+        self._constraints = constraints
         self._noise: dict[int, Logits] = {}
         self._seen = np.zeros(vocabulary, bool)
         self._seen_length = 0
@@ -68,6 +77,11 @@ class Sampler:
     def greedy(self) -> bool:
         return self.sampling.temperature == 0
 
+    @property
+    def steers(self) -> bool:
+        """Whether the text so far bears on the scores, beyond what the model makes of it."""
+        return bool(self._constraints) or self.sampling.repetition_penalty != 1
+
     def draw(self, logits: Logits, branch: Sequence[int]) -> int:
         scores = self.tilted(logits, branch)
         return _finite(int(scores.argmax()), scores)
@@ -75,16 +89,20 @@ class Sampler:
     def tilted(self, logits: Logits, branch: Sequence[int]) -> Logits:
         """Scores on the scale of logits whose arg-max is the draw."""
         scores = self.filtered(logits, branch)
-        return scores if self.greedy else scores + self.noise(len(branch))[: len(scores)]
+        if self.greedy:
+            return scores
+        return scores + beside(scores, self.noise(len(branch))[: len(scores)])
 
     def distribution(self, logits: Logits, branch: Sequence[int]) -> Distribution:
-        scores = self.filtered(logits, branch)
+        scores = on_host(self.filtered(logits, branch))
         best = _finite(int(scores.argmax()), scores)
         weights = np.zeros(self._vocabulary)
         if self.greedy:
             weights[best] = 1
         else:
-            weights[: len(scores)] = self._weights(scores, scores[best])
+            with np.errstate(over="ignore", invalid="ignore"):
+                gaps = scores.astype(np.float64) - scores[best]
+                weights[: len(scores)] = np.exp(gaps / self.sampling.temperature)
         weights /= weights.sum()
         return weights
 
@@ -99,45 +117,50 @@ class Sampler:
         return self._noise[position]
 
     def filtered(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """Penalised logits, with -inf where top-k, top-p and min-p, in that order, cut."""
-        sampling, scores = self.sampling, self._penalised(logits, branch)
+        """Steered logits, with -inf where top-k, top-p and min-p, in that order, cut."""
+        sampling, scores = self.sampling, self.steered(logits, branch)
         if self.greedy:
             return scores
         cut, kept = -math.inf, scores
         if 0 < sampling.top_k < len(scores):
-            cut = float(np.partition(scores, -sampling.top_k)[-sampling.top_k])
+            cut = kth_largest(scores, sampling.top_k)
             kept = scores[scores >= cut]
         if sampling.top_p < 1 and len(kept):
-            ranked = np.sort(kept)[::-1]
-            mass = np.cumsum(self._weights(ranked, ranked[0]))
-            last = min(int(np.searchsorted(mass, sampling.top_p * mass[-1])), len(ranked) - 1)
-            cut = float(ranked[last])
+            cut = nucleus_floor(kept, sampling.top_p, sampling.temperature)
         if sampling.min_p > 0:
             cut = max(cut, float(scores.max()) + sampling.temperature * math.log(sampling.min_p))
-        return scores if cut == -math.inf else np.where(scores < cut, np.float32(-np.inf), scores)
+        if cut != -math.inf:
+            scores = copy(scores)
+            scores[scores < cut] = -math.inf
+        return scores
 
-    def _weights(self, scores: Logits, best: float) -> Distribution:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.exp((scores.astype(np.float64) - best) / self.sampling.temperature)
-
-    def _penalised(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        penalty = np.float32(self.sampling.repetition_penalty)
-        if penalty == 1:
+    def steered(self, logits: Logits, branch: Sequence[int]) -> Logits:
+        """After the repetition penalty and the constraints."""
+        if not self.steers:
             return logits
-        self._seen[self.text[self._seen_length :]] = True
-        self._seen_length = len(self.text)
-        seen = self._seen.copy()
-        seen[list(branch)] = True
-        tokens = np.flatnonzero(seen[: len(logits)])
-        scores, values = logits.copy(), logits[tokens]
-        scores[tokens] = np.where(values < 0, values * penalty, values / penalty)
+        scores = copy(logits)
+        if (penalty := self.sampling.repetition_penalty) != 1:
+            self._seen[self.text[self._seen_length :]] = True
+            self._seen_length = len(self.text)
+            seen = self._seen.copy()
+            seen[list(branch)] = True
+            tokens = beside(scores, np.flatnonzero(seen[: len(scores)]))
+            values = scores[tokens]
+            negative = values < 0
+            values[negative] *= penalty
+            values[~negative] /= penalty
+            scores[tokens] = values
+        if self._constraints:
+            text = [*self.text, *branch]
+            for constraint in self._constraints:
+                constraint(scores, text)
         return scores
 
 
 def _finite(token: int, scores: Logits) -> int:
     if not math.isfinite(scores[token]):
         raise ModelError(
-            "The model's scores are not finite numbers, so its weights are probably damaged. "
-            "Download or export it again."
+            "The model's scores are not finite numbers. Its weights are damaged or overflow their "
+            "type, or its generation config forbids every token. Download or export it again."
         )
     return token

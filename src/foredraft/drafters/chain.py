@@ -68,7 +68,7 @@ class ChainDrafter(TreeDrafter):
         if choice is None:
             return None
         model, nodes = choice.model, [node]
-        if model.subdraft.free or model.subdraft.models:
+        if model.model.shape == "tree" and _takes_trees(model.subdraft):
             # To its own drafters, the model is a target that makes about two tokens a pass.
             cost = model.record.cost
             inner = budget_for(cost, 1, 2 / cost.seconds(1), budget.depth - 1)
@@ -76,3 +76,8 @@ class ChainDrafter(TreeDrafter):
         with self._timing(model.name):
             model.score([each for each in nodes if model.can_score(each)])
         return model
+
+
+def _takes_trees(team: Team) -> bool:
+    models = team.members().models
+    return bool(team.free or models) and all(each.model.shape == "tree" for each in models)

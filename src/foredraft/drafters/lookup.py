@@ -12,7 +12,7 @@ _HEAD_START = 8  # A prediction's beginning counts as a match this long.
 
 
 class Lookup:
-    """Searches the prompt and the output so far."""
+    """Searches the prompt, or an encoder's source, and the output so far."""
 
     name = "lookup"
     trust = 1.0
@@ -21,11 +21,12 @@ class Lookup:
     def __init__(self) -> None:
         self._automaton = SuffixAutomaton()
         self._matches: dict[Node, Match] = {}
+        self._followed = 0  # Tokens of the text.
 
     def guess(self, scene: Scene, node: Node) -> dict[int, float]:
         if node.parent is None:
             self._matches = {}
-            match = self._match_text(scene.text)
+            match = self._match_text(scene)
         else:
             match = self._automaton.follow(self._matches[node.parent], node.token)
         self._matches[node] = match
@@ -36,8 +37,11 @@ class Lookup:
     def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
         """It needs only the text."""
 
-    def _match_text(self, text: list[int]) -> Match:
-        self._automaton.extend(text[self._automaton.size :])
+    def _match_text(self, scene: Scene) -> Match:
+        if scene.source and not self._followed:
+            self._automaton.extend(scene.source.tokens)
+        self._automaton.extend(scene.text[self._followed :])
+        self._followed = len(scene.text)
         return self._automaton.own_end()
 
 
@@ -54,9 +58,9 @@ class Prediction(Lookup):
         self._match, self._followed = Match(), prompt_length
         self._follow(start)
 
-    def _match_text(self, text: list[int]) -> Match:
-        self._follow(text[self._followed :])
-        self._followed = len(text)
+    def _match_text(self, scene: Scene) -> Match:
+        self._follow(scene.text[self._followed :])
+        self._followed = len(scene.text)
         return self._match
 
     def guess(self, scene: Scene, node: Node) -> dict[int, float]:

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from foredraft._native import top_k
 from foredraft.control.controller import Record
 from foredraft.control.odds import Offer
 from foredraft.core.contracts import (
@@ -14,10 +11,12 @@ from foredraft.core.contracts import (
     Cache,
     Model,
     Segment,
+    Source,
     chain,
     rewind,
 )
 from foredraft.core.draft import Distribution, Logits
+from foredraft.core.scores import altered, top_k
 from foredraft.drafters.source import FreeSource, Node, Scene
 
 _WIDTH = 6
@@ -28,6 +27,7 @@ _AUDITION_ROWS, _AUDITION_GUESSES = 24, 12
 # Tokenizers number their tokens roughly by frequency. A draft scores this many, and the neighbours
 # of tokens that the text holds or that the target has favoured (FR-Spec, Zhao et al. 2025).
 _FREQUENT_TOKENS = 24576
+_TIMESTAMP_TOKENS = 1616  # They end a speech model's vocabulary.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Team:
 class ModelSource:
     name: str
     model: Model
-    cache: Cache
+    cache: Cache | None  # None until its encoder has run, which waits until that should pay.
     record: Record
     scene: Scene
     clock: Callable[[], float]
@@ -67,7 +67,11 @@ class ModelSource:
         self._groups = set(range(_FREQUENT_TOKENS // TOKEN_GROUP))
         self._shortlist: list[int] = []
         self._note(self.scene.text)
-        if not self.borrowed:
+        if (source := self.scene.source) and source.samples is not None:
+            self._note(range(max(self.vocabulary - _TIMESTAMP_TOKENS, 0), self.vocabulary))
+        elif source:
+            self._note(source.tokens)
+        if self.cache and not self.borrowed:
             rewind(self.cache, self._readable(self.scene.text))
 
     def can_score(self, node: Node) -> bool:
@@ -75,29 +79,33 @@ class ModelSource:
 
     def lag(self) -> int:
         """Rows that the next pass needs before the root."""
-        return 0 if self._slots else len(self.scene.text) - 1 - self.cache.length
+        cached = self.cache.length if self.cache else 0
+        return 0 if self._slots else len(self.scene.text) - 1 - cached
 
     def catch_up_seconds(self) -> float:
-        return self.record.seconds(lag) if (lag := self.lag()) > _SHORT_BACKLOG else 0.0
+        reading = self.record.seconds(lag) if (lag := self.lag()) > _SHORT_BACKLOG else 0.0
+        return reading + self._opening_seconds()
 
     def pass_seconds(self, nodes: int) -> float:
         return self.record.seconds(nodes + (lag if (lag := self.lag()) <= _SHORT_BACKLOG else 0))
 
     def audition_seconds(self) -> float:
-        return self.record.seconds(_AUDITION_ROWS)
+        return self.record.seconds(_AUDITION_ROWS) + self._opening_seconds()
 
     def audition(self) -> None:
         """Test a model that has fallen behind on the end of the text, without catching up."""
         *tokens, last = self.scene.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
         count = min(_AUDITION_GUESSES, len(tokens))
-        logits = self._forward(chain(self.model.open(), self._readable(tokens), count))
-        hits = int((logits.argmax(axis=1) == [*tokens, last][-count:]).sum())
+        best, _ = top_k(self._forward(chain(self._open(), self._readable(tokens), count)), 1)
+        hits = sum(b == [token] for b, token in zip(best, [*tokens, last][-count:], strict=True))
         if hits > self.skill.value * count:  # With so little context, a miss proves nothing.
             for _ in range(count):
                 self.skill.add(hits / count, 1)
 
     def score(self, nodes: Sequence[Node]) -> None:
         """Make offers at these nodes, and at their ancestors, in one pass."""
+        if self.cache is None:
+            self.cache = self._open()
         while (lag := self.lag()) > _SHORT_BACKLOG:
             tokens = self._readable(self.scene.text[self.cache.length :][: min(lag, PREFILL_ROWS)])
             self._forward(chain(self.cache, tokens, 0))
@@ -122,11 +130,25 @@ class ModelSource:
 
     def settle(self, path: Sequence[Node], favoured: Iterable[int]) -> None:
         """End the step, keeping what is cached of the accepted path, which starts at the root."""
-        if self._slots and not self.borrowed:
+        if self.cache and self._slots and not self.borrowed:
             kept = [self._slots[node] for node in path if node in self._slots]
             self.cache.commit([*range(kept[0]), *kept])
         self._slots, self._logits = {}, {}
         self._note(favoured)
+
+    def _opening_seconds(self) -> float:
+        source = self.scene.source
+        return self.record.opening_seconds(source.size) if source and not self.cache else 0.0
+
+    def _open(self) -> Cache:
+        if (source := self.scene.source) is None:
+            return self.model.open()
+        if max(source.tokens, default=0) >= self.model.vocabulary:
+            source = Source(self._readable(list(source.tokens)))
+        started = self.clock()
+        cache = self.model.open(source)
+        self.record.opening.add(self.clock() - started, source.size)
+        return cache
 
     def _unscored(self, nodes: Iterable[Node]) -> list[Node]:
         """With their unscored ancestors, parents first."""
@@ -149,12 +171,11 @@ class ModelSource:
     def _offer(self, nodes: list[Node], logits: Logits) -> None:
         sampler = self.scene.sampler
         self._logits.update(zip(nodes, logits, strict=True))
-        if self.scene.noisy or sampler.sampling.repetition_penalty != 1:
+        if self.scene.noisy or sampler.steers:
             imitate = sampler.tilted if self.scene.coupled else sampler.filtered
-            logits = np.stack([imitate(self._logits[node], node.branch()) for node in nodes])
-        tokens, confidences = top_k(np.ascontiguousarray(logits), min(_WIDTH, logits.shape[1]))
+            logits = altered(logits, [imitate(self._logits[node], node.branch()) for node in nodes])
         heed = min(0.02 + 2.5 * self.skill.value, 1)  # A model that is seldom right cannot be sure.
-        for node, best, weights in zip(nodes, tokens.tolist(), confidences.tolist(), strict=True):
+        for node, best, weights in zip(nodes, *top_k(logits, _WIDTH), strict=True):
             guesses = {t: weight * heed for t, weight in zip(best, weights, strict=True) if weight}
             node.hear(Offer.of(self.name, self.trust, guesses))
 

@@ -2,8 +2,8 @@
 
 import math
 
-from foredraft._native import top_k
 from foredraft.core.draft import Logits
+from foredraft.core.scores import top_k
 from foredraft.drafters.source import Node, Scene
 
 _WIDTH = 8
@@ -36,9 +36,8 @@ class Recycle:
         return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
 
     def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
-        tokens, weights = top_k(logits, min(_WIDTH, logits.shape[1]))
         # Likelier nodes come first, and have the last word.
-        rows = zip(nodes, tokens.tolist(), weights.tolist(), strict=True)
+        rows = zip(nodes, *top_k(logits, _WIDTH), strict=True)
         for node, *known in reversed(list(rows)):
             self._successors[node.token] = self._successors[_pair(scene, node)] = tuple(known)
 

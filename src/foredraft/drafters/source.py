@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from foredraft.control.odds import Offer
+from foredraft.core.contracts import Source
 from foredraft.core.draft import Logits
 from foredraft.core.sampling import Sampler
 
@@ -48,6 +49,7 @@ class Scene:
 
     sampler: Sampler
     coupled: bool  # Whether the rule accepts by the target's own draw, so that its noise helps.
+    source: Source | None = None  # What an encoder-decoder has read.
 
     @property
     def text(self) -> list[int]:

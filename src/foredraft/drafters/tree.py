@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from foredraft._native import top_k
 from foredraft.control.controller import Controller
 from foredraft.control.odds import Offer
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
+from foredraft.core.scores import top_k
 from foredraft.drafters.model import ModelSource, Team
 from foredraft.drafters.source import Node, Scene
 
@@ -80,7 +80,7 @@ class TreeDrafter:
                 source.learn(self._scene, nodes, logits)
         if self._members.models:
             last = verdict.path[-1] + 1 if verdict.path else 0
-            favoured = came + top_k(logits[last : last + 1], 2)[0][0].tolist()
+            favoured = came + top_k(logits[last : last + 1], 2)[0][0]
             for model in self._members.models:
                 model.settle(path, favoured)
                 if self._born is not None:
@@ -196,7 +196,9 @@ class TreeDrafter:
                 model, catch_up = option.model, option.model.catch_up_seconds()
                 if catch_up:  # Waiting forgoes the profit, and adds a token to the reading.
                     model.savings += _FORESIGHT * option.profit / budget.rate
-                    model.savings += catch_up / model.lag()
+                    model.savings += (
+                        catch_up / max(model.lag(), 1) if self._scene.source is None else 0
+                    )
                 if model.savings >= catch_up:
                     model.savings -= catch_up
                     model.record.credit = 0

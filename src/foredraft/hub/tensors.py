@@ -22,6 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
+_COMPARED_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,14 @@ class Tensor:
 def widen(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype == DTYPES["BF16"]:
         return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Of two tensors of one shape, however each is stored."""
+    height, rows = a.shape[0], max(1, _COMPARED_VALUES // math.prod(a.shape[1:]))
+    spans = ((first, min(first + rows, height)) for first in range(0, height, rows))
+    return a == b or all(np.array_equal(widen(a.read(*s)), widen(b.read(*s))) for s in spans)
 
 
 def read_header(path: Path) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Text to tokens and back, through transformers."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,33 @@ Message = Mapping[str, str]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, inner: Any, name: str) -> None:
+        self._inner, self._name = inner, name
+
+    @classmethod
+    def load(cls, folder: Path, name: str, trust_remote_code: bool = False) -> "Tokenizer":
         from transformers import AutoTokenizer
 
-        self._name = name
         try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             # Without any files, transformers makes one that knows only special tokens.
-            if len(self._inner) <= len(self._inner.all_special_ids):
+            if len(inner) <= len(inner.all_special_ids):
                 raise FileNotFoundError("it has no vocabulary")
         except Exception as error:
             raise ModelError(
                 f"The tokenizer of {name} cannot be loaded: {gist(error)}. Put the model's "
                 "tokenizer.json and tokenizer_config.json beside its weights."
             ) from error
+        return cls(inner, name)
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._inner.get_vocab())
+
+    @property
+    def end_token(self) -> int | None:
+        token: int | None = self._inner.eos_token_id
+        return token
 
     @property
     def has_chat_template(self) -> bool:
@@ -73,7 +87,27 @@ class Tokenizer:
             self._inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
+    def spelling(self, tokens: Sequence[int]) -> str:
+        """What the tokens add to a text. By themselves they might lose a leading space."""
+        anchor, text = self._anchor
+        return self.decode([*anchor, *tokens])[len(text) :]
+
+    def pieces(self) -> list[str]:
+        """The spelling of each token. It is empty for special ones and for parts of characters."""
+        pieces = (self.spelling([token]) for token in range(max(self.vocabulary.values()) + 1))
+        return ["" if "\ufffd" in piece else piece for piece in pieces]
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        tokens = self.encode("a", 1, add_special_tokens=False) or []
+        return tokens, self.decode(tokens)
+
     def agreement(self, other: "Tokenizer") -> float:
         """The share of the larger vocabulary that has the same id in both."""
-        ours, theirs = self._inner.get_vocab(), other._inner.get_vocab()
+        ours, theirs = self.vocabulary, other.vocabulary
         return len(ours.items() & theirs.items()) / max(len(ours), len(theirs))
+
+    def moved_in(self, other: "Tokenizer") -> dict[int, int]:
+        """The other's ids of the tokens that both have but number differently, by our ids."""
+        theirs = other.vocabulary
+        return {i: theirs[name] for name, i in self.vocabulary.items() if theirs.get(name, i) != i}

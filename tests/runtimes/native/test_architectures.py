@@ -154,7 +154,7 @@ def test_tied_table_may_be_stored_under_the_heads_name(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_matrices_read_in_many_chunks_match_transformers(checkpoint, monkeypatch, kind):
-    monkeypatch.setattr("foredraft.runtimes.native.loader._CHUNK_BYTES", 1)
+    monkeypatch.setattr("foredraft.runtimes.native.matrices._CHUNK_BYTES", 1)
     assert_matches_transformers(checkpoint(kind))
 
 
@@ -181,10 +181,6 @@ def test_real_model_has_the_logits_and_greedy_tokens_of_transformers(name, rtol)
 @pytest.mark.parametrize(("weights", "bound"), [("int8", 0.003), ("int4", 0.2)])
 def test_real_model_stays_close_when_quantized(weights, bound):
     name = "HuggingFaceTB/SmolLM2-135M"
-    tokenizer = Checkpoint(name).tokenizer
-    tokens, sample = (
-        tokenizer.encode(words, 1000, add_special_tokens=True)
-        for words in (PROSE, "Why do tides differ? In 1833, Whewell drew the first map of them.")
-    )
-    quantized = prefill(load(name, weights, sample=sample), tokens)
+    tokens = Checkpoint(name).tokenizer.encode(PROSE, 1000, add_special_tokens=True)
+    quantized = prefill(load(name, weights), tokens)
     assert 0 < divergence(prefill(load(name), tokens), quantized) < bound

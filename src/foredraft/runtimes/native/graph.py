@@ -1,12 +1,14 @@
 """The words that an architecture is described in. Describing reads no weights."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
+
+import numpy as np
 
 from foredraft import _native
 from foredraft._native import Activation, Operation
-from foredraft.core.errors import ModelError, shown
+from foredraft.core.errors import ModelError, UnsupportedError, shown
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import DTYPES, Tensor, widen
 
@@ -49,6 +51,23 @@ class Step:
     inputs: tuple[Value, ...]
 
 
+@dataclass(frozen=True)
+class Unfolding:
+    """How a stage's rows come from the last stage's: so many neighbours side by side."""
+
+    window: int = 1
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """What is added to the residual stream between two values."""
+
+    kind: Literal["attention", "mlp"]
+    before: Value
+    after: Value
+
+
 class Graph:
     """Checks each tensor that a description names against the shape that the config implies."""
 
@@ -58,14 +77,22 @@ class Graph:
         self.context = context
         self.steps: list[Step] = []
         self.weights: set[Weights] = set()
+        self.tensors: list[Tensor] = []  # All that it names, in order.
+        self.sublayers: list[Sublayer] = []
+        self.unfolding: Unfolding | None = None  # Set if it reads rows, and not tokens.
+        self._attended = False  # Since the last sublayer.
         self._checkpoint = checkpoint
         self._prefix = prefix  # A checkpoint of the bare model leaves it out.
 
     def unsupported(self, setting: str, value: object) -> ModelError:
-        return ModelError(
-            f"{self._checkpoint.name} sets {setting} to {shown(value)}, which Foredraft does not "
-            "implement. Pick a model without it."
+        return UnsupportedError(
+            f"{self._checkpoint.name} sets {setting} to {shown(value)}, which the native runtime "
+            "does not implement."
         )
+
+    def first_of(self, *names: str) -> str:
+        """Tied tensors are saved once, under any of their names."""
+        return next((name for name in names if self._find(name)), names[-1])
 
     def table(self, name: str, rows: int, width: int) -> Weights:
         return self._keep(Weights((self._tensor(name, rows, width),), rows, width, table=True))
@@ -79,8 +106,24 @@ class Graph:
     def embed(self, table: Weights) -> Value:
         return self._add(table.inputs, lambda matrix: _native.embed_tokens(matrix(table)))
 
-    def add_positions(self, x: Value, table: Weights) -> Value:
-        return self._add(x.width, lambda matrix: _native.add_positions(matrix(table)), x)
+    def given(self, width: int) -> Value:
+        """The rows of the stage before."""
+        self.unfolding = self.unfolding or Unfolding()
+        return self._add(width, lambda _: _native.given(width))
+
+    def convolve_given(
+        self, name: str, inputs: int, outputs: int, window: int, stride: int
+    ) -> Value:
+        """A padded convolution over the rows of the stage before."""
+        self.unfolding = Unfolding(window, stride)
+        x = self.given(inputs * window)
+        weights = Weights(
+            (self._tensor(f"{name}.weight", outputs, inputs, window),), outputs, x.width
+        )
+        return self._product(x, weights, [self._tensor(f"{name}.bias", outputs)], None)
+
+    def add_positions(self, x: Value, table: Weights, offset: int = 0) -> Value:
+        return self._add(x.width, lambda matrix: _native.add_positions(matrix(table), offset), x)
 
     def rotary_angles(self, frequencies: list[float], amplitude: float) -> Value:
         return self._add(
@@ -107,8 +150,8 @@ class Graph:
     def scale(self, x: Value, factor: float) -> Value:
         return self._add(x.width, lambda _: _native.scale(x.width, factor), x)
 
-    def add(self, x: Value, y: Value) -> Value:
-        return self._add(x.width, lambda _: _native.add(x.width), x, y)
+    def add(self, stream: Value, y: Value) -> Value:
+        return self._sublayer(stream, self._add(y.width, lambda _: _native.add(y.width), stream, y))
 
     def soft_cap(self, x: Value, cap: float | None) -> Value:
         return x if cap is None else self._add(x.width, lambda _: _native.soft_cap(x.width, cap), x)
@@ -124,21 +167,28 @@ class Graph:
         bias: bool = False,
         transposed: bool = False,
         plus: Value | None = None,
+        unbiased: str | None = None,
     ) -> Value:
-        """Several layers, by name and width, side by side in one product."""
+        """Several layers, by name and width, side by side in one product. One may lack its bias."""
         tensors = tuple(
             self._tensor(f"{name}.weight", *((x.width, width) if transposed else (width, x.width)))
             for name, width in layers.items()
         )
-        biases = [self._tensor(f"{name}.bias", width) for name, width in layers.items() if bias]
+        biases = [
+            width if name == unbiased else self._tensor(f"{name}.bias", width)
+            for name, width in layers.items()
+            if bias
+        ]
         return self._product(
             x, Weights(tensors, sum(layers.values()), x.width, transposed), biases, plus
         )
 
-    def head(self, x: Value, embedding: Weights, tied: bool) -> Value:
+    def head(self, x: Value, embedding: Weights, tied: bool, bias: str = "") -> Value:
+        """`bias` names a row that a checkpoint may hold."""
+        biases = [self._tensor(bias, 1, embedding.outputs)] if self._find(bias) else []
         if tied and self._find(_HEAD) is None:
-            return self._product(x, embedding, [], None)
-        return self._product(x, self.table(_HEAD, embedding.outputs, x.width), [], None)
+            return self._product(x, embedding, biases, None)
+        return self._product(x, self.table(_HEAD, embedding.outputs, x.width), biases, None)
 
     def activate(self, x: Value, name: str, *, gated: bool = False) -> Value:
         if name not in _ACTIVATIONS:
@@ -155,16 +205,30 @@ class Graph:
         angles: Value | None = None,
         window: int | None = None,
         cap: float | None = None,
+        causal: bool = True,
+        bias: tuple[str, int, Sequence[int]] | None = None,
     ) -> Value:
+        """`bias` is a table's name, its rows, and the row for each relative position in turn."""
         dim, rotated = qkv.width // (heads + 2 * kv_heads), angles.width if angles else 0
-        return self._add(
-            heads * dim,
-            lambda _: _native.attention(
-                heads, kv_heads, dim, scale, rotated, window or 0, cap or 0
-            ),
-            qkv,
-            angles,
-        )
+        table = self._tensor(bias[0], bias[1], heads) if bias else None
+        self._attended = True
+
+        def make(_: Matrices) -> Operation:
+            terms = widen(table.read())[list(bias[2])].T.ravel().tolist() if bias and table else []
+            return _native.attention(
+                heads, kv_heads, dim, scale, rotated, window or 0, cap or 0, causal, terms
+            )
+
+        return self._add(heads * dim, make, qkv, angles)
+
+    def memorize(self, kv: Value, heads: int) -> None:
+        """Keep one layer's keys and values for a decoder's cross-attention."""
+        self._add(1, lambda _: _native.memorize(heads, kv.width // (2 * heads)), kv)
+
+    def cross_attention(self, q: Value, heads: int, scale: float, layer: int) -> Value:
+        self._attended = True
+        dim = q.width // heads
+        return self._add(q.width, lambda _: _native.cross_attention(heads, dim, scale, layer), q)
 
     def _norm(self, x: Value, name: str, epsilon: float, centre: bool, offset: float = 0) -> Value:
         if not epsilon >= 0:
@@ -178,15 +242,21 @@ class Graph:
         )
 
     def _product(
-        self, x: Value, weights: Weights, biases: list[Tensor], plus: Value | None
+        self, x: Value, weights: Weights, biases: Sequence[Tensor | int], plus: Value | None
     ) -> Value:
         self._keep(weights)
-        return self._add(
+        product = self._add(
             weights.outputs,
             lambda matrix: _native.linear(matrix(weights), _floats(biases), plus is not None),
             x,
             plus,
         )
+        return self._sublayer(plus, product) if plus else product
+
+    def _sublayer(self, before: Value, after: Value) -> Value:
+        self.sublayers.append(Sublayer("attention" if self._attended else "mlp", before, after))
+        self._attended = False
+        return after
 
     def _keep(self, weights: Weights) -> Weights:
         self.weights.add(weights)
@@ -213,12 +283,23 @@ class Graph:
                 f"{list(shape)}. {cure}"
             )
         if tensor.dtype not in DTYPES:
-            raise ModelError(
-                f"In {model}, {name} is stored as {tensor.dtype}. Use a checkpoint in bfloat16, "
-                "float16 or float32."
+            raise UnsupportedError(
+                f"In {model}, {name} is stored as {tensor.dtype}, and the native runtime reads "
+                "only bfloat16, float16 and float32."
             )
+        self.tensors.append(tensor)
         return tensor
 
 
-def _floats(tensors: Iterable[Tensor], offset: float = 0) -> list[float]:
-    return [value for tensor in tensors for value in (widen(tensor.read()) + offset).tolist()]
+@dataclass(frozen=True)
+class EncoderDecoder:
+    encoder: Sequence[Graph]  # Stages, each of which reads what the last one gave.
+    settings: tuple[object, ...]  # With its tensors, all that decides what the encoder computes.
+    bridge: Graph  # From the encoder's rows to the keys and values of cross-attention.
+    decoder: Graph
+
+
+def _floats(parts: Iterable[Tensor | int], offset: float = 0) -> list[float]:
+    """A number stands for so many zeros."""
+    rows = (np.zeros(p) if isinstance(p, int) else widen(p.read()).ravel() + offset for p in parts)
+    return [value for row in rows for value in row.tolist()]

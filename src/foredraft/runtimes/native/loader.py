@@ -1,48 +1,57 @@
-"""Reads a described model into the core's layout, quantizing it if asked."""
+"""Builds a described model in the core, quantizing it if asked."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft import _native
 from foredraft._native import Format, Matrix
+from foredraft.core.contracts import Source
 from foredraft.core.errors import ModelError, gist
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.hub.tensors import DTYPES, widen
+from foredraft.hub.tensors import same_values
+from foredraft.runtimes.native import calibration
 from foredraft.runtimes.native.architectures import describe
-from foredraft.runtimes.native.graph import Weights
-from foredraft.runtimes.native.model import NativeModel
+from foredraft.runtimes.native.encoder import Encoder, Reading, Rows, unfolded
+from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Weights
+from foredraft.runtimes.native.matrices import Formats
+from foredraft.runtimes.native.model import NativeModel, Reader
 
 WEIGHT_FORMATS = ("stored", "int8", "int4")
-_STORED = {"F32": Format.f32, "F16": Format.f16, "BF16": Format.bf16}
-_CHUNK_BYTES = 1 << 22
-
-Activations = NDArray[np.float32]  # [tokens, width]
 
 
 class Plan:
     """A model that has been checked against its checkpoint, but not read yet."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: str) -> None:
-        self.checkpoint = checkpoint
-        self._weights = weights
-        self._graph = describe(checkpoint)
-        self.bytes = sum(self._size(weights) for weights in self._graph.weights)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weights: str,
+        draft: bool = False,
+        target: "Plan | None" = None,
+    ) -> None:
+        """A draft uses its target's encoder, once that is loaded, if its own is the same."""
+        self.checkpoint, self._draft = checkpoint, draft
+        self._formats = Formats(weights)
+        described = describe(checkpoint)
+        self._pair = described if isinstance(described, EncoderDecoder) else None
+        self._decoder = described if isinstance(described, Graph) else described.decoder
+        self._lender = target if target and _same_encoder(self._pair, target._pair) else None
+        self._encoder: Encoder | None = None
+        graphs = [self._decoder]
+        if self._pair:
+            graphs += [self._pair.bridge, *(() if self._lender else self._pair.encoder)]
+        self.bytes = sum(map(self._formats.size, {w for graph in graphs for w in graph.weights}))
+        self.pass_bytes = sum(map(self._formats.size, self._decoder.weights))
 
     def load(
-        self,
-        runtime: _native.Runtime,
-        sample: Sequence[int] = (),
-        advance: Callable[[int], None] = lambda size: None,
+        self, runtime: _native.Runtime, advance: Callable[[int], None] = lambda size: None
     ) -> NativeModel:
-        """`sample` is some ordinary text. When quantizing, it runs through each layer as that is
-        built, and shows which inputs of the next one need precision most."""
         try:
             with ThreadPoolExecutor(runtime.threads) as readers:
-                return self._build(runtime, sample, advance, readers)
+                return self._build(_Builder(runtime, self._formats, readers, advance))
         except MemoryError as error:
             raise ModelError(
                 f"Memory ran out while loading {self.checkpoint.name}. Free some, or use int8 or "
@@ -54,83 +63,98 @@ class Plan:
                 f"built: {gist(error)}. Restore the original."
             ) from error
 
-    def _build(
-        self,
-        runtime: _native.Runtime,
-        sample: Sequence[int],
-        advance: Callable[[int], None],
-        readers: Executor,
-    ) -> NativeModel:
-        graph, quantized = self._graph, self._weights != "stored"
+    def _build(self, builder: "_Builder") -> NativeModel:
+        quantized, graph = self._formats.quantized, self._decoder
+        cache_format = Format.f16 if quantized else Format.f32
+        tokens = calibration.sample_tokens(self.checkpoint) if quantized else []
+        reader, recalling = (
+            self._reader(self._pair, builder, tokens) if self._pair else (None, None)
+        )
+        program = builder.program(graph, tokens[: graph.context], recalling)
+        residuals = [
+            (each, sum(builder.sizes[each.before.index + 1 : each.after.index + 1]))
+            for each in graph.sublayers
+        ]
         vocabulary = self.checkpoint.config.vocab_size
-        sample = [token for token in sample if token < vocabulary][: graph.context]
-        program = _native.Program(runtime, graph.context)
-        matrices: dict[Weights, Matrix] = {}
+        return NativeModel(
+            program, cache_format, vocabulary, graph.context, self.pass_bytes, residuals, reader
+        )
+
+    def _reader(
+        self, pair: EncoderDecoder, builder: "_Builder", tokens: list[int]
+    ) -> tuple[Reader, _native.Cache | None]:
+        """And, if there is a sample, a cache that recalls it for the decoder's calibration."""
+        checkpoint = self.checkpoint
+        encoder = self._lender._encoder if self._lender else Encoder(checkpoint, self._draft)
+        assert encoder is not None, "the target is loaded first"
+        self._encoder = encoder
+
+        def sample() -> Reading:
+            if not tokens:
+                return ()
+            if checkpoint.kind == "speech":
+                return encoder.run(calibration.sample_sound(checkpoint), brief=True)
+            return encoder.run(Source(tokens[: checkpoint.source_limit]), brief=True)
+
+        for stage in () if self._lender else pair.encoder:
+            encoder.add(builder.program(stage, sample()), stage.unfolding)
+        reader = Reader(encoder, builder.program(pair.bridge, rows := sample()))
+        if not isinstance(rows, np.ndarray):
+            return reader, None
+        recalling = reader.bridge.new_cache(Format.f16)
+        reader.attach(rows, recalling, Format.f16)
+        return reader, recalling
+
+
+@dataclass
+class _Builder:
+    """Makes programs that share their matrices."""
+
+    runtime: _native.Runtime
+    formats: Formats
+    readers: Executor
+    advance: Callable[[int], None]
+    matrices: dict[Weights, Matrix] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)  # The bytes that each step last built reads.
+
+    def program(
+        self, graph: Graph, sample: Reading, recalling: _native.Cache | None = None
+    ) -> _native.Program:
+        """A sample runs through each layer as that is built, and shows what to emphasise in the
+        next."""
+        program = _native.Program(self.runtime, graph.context)
+        tokens, rows = unfolded(sample, graph.unfolding)
         last_reader = {value.index: i for i, s in enumerate(graph.steps) for value in s.inputs}
-        live: dict[int, Activations] = {}
-        inputs: list[Activations] = []
+        live: dict[int, Rows] = {}
+        inputs: Sequence[Rows] = ()
+        self.sizes = [0] * len(graph.steps)
 
         def matrix(weights: Weights) -> Matrix:
-            if weights not in matrices:
-                emphasis = _emphasis(inputs[0]) if inputs and not weights.table else []
-                shape = weights.outputs, weights.inputs
-                matrices[weights] = Matrix(runtime, self._format(weights), *shape, emphasis)
-                _fill(matrices[weights], weights, readers)
-                advance(self._size(weights))
-            return matrices[weights]
+            if weights not in self.matrices:
+                emphasis = calibration.emphasis(inputs[0]) if inputs and not weights.table else []
+                self.matrices[weights] = self.formats.read(
+                    weights, self.runtime, emphasis, self.readers
+                )
+                self.advance(self.formats.size(weights))
+            self.sizes[index] = self.formats.size(weights)
+            return self.matrices[weights]
 
         for index, step in enumerate(graph.steps):
-            inputs = [live[value.index] for value in step.inputs] if live else []
+            inputs = [live[value.index] for value in step.inputs] if live else ()
             operation = step.make(matrix)
             program.add(operation, [value.index for value in step.inputs])
-            if quantized and sample and len(matrices) < len(graph.weights):
-                live[index] = _native.evaluate(runtime, operation, sample, inputs)
-                live = {i: values for i, values in live.items() if last_reader.get(i, i) > index}
-            else:
+            if not tokens or graph.weights <= self.matrices.keys():
                 live = {}
-        cache_format = Format.f16 if quantized else Format.f32
-        return NativeModel(program, cache_format, vocabulary, graph.context, self.bytes)
-
-    def _format(self, weights: Weights) -> Format:
-        if self._weights == "stored":
-            return _STORED[_common_dtype(weights)]
-        # Errors in the embedding and the head go straight into the logits.
-        return Format.int8 if weights.table else Format[self._weights]
-
-    def _size(self, weights: Weights) -> int:
-        return Matrix.bytes_for(self._format(weights), weights.outputs, weights.inputs)
+            elif rows is not None and index == 0:
+                live[0] = rows
+            else:
+                live[index] = _native.evaluate(self.runtime, operation, tokens, inputs, recalling)
+                live = {i: values for i, values in live.items() if last_reader.get(i, i) > index}
+        return program
 
 
-def _emphasis(inputs: Activations) -> list[float]:
-    """The root of each input's typical size, as in AWQ (Lin et al. 2023)."""
-    sizes = np.sqrt(np.mean(np.square(inputs, dtype=np.float64), axis=0))
-    if not np.isfinite(sizes).all() or (typical := np.median(sizes)) == 0:
-        return []
-    return list(np.sqrt(np.clip(sizes / typical, 0.5, 1e3)).tolist())
-
-
-def _common_dtype(weights: Weights) -> str:
-    dtypes = {tensor.dtype for tensor in weights.tensors}
-    return dtypes.pop() if len(dtypes) == 1 else "F32"
-
-
-def _fill(matrix: Matrix, weights: Weights, readers: Executor) -> None:
-    dtype = _common_dtype(weights)
-    rows = max(1, _CHUNK_BYTES // (weights.inputs * DTYPES[dtype].itemsize * _native.LANES))
-    rows *= _native.LANES
-    whole = [tensor.read().T for tensor in weights.tensors if weights.transposed]
-
-    def fill(first: int) -> None:
-        parts: list[NDArray[Any]] = []
-        offset = 0
-        for index, tensor in enumerate(weights.tensors):
-            height = tensor.shape[weights.transposed]
-            begin, end = max(first - offset, 0), min(first + rows - offset, height)
-            if begin < end:
-                part = whole[index][begin:end] if whole else tensor.read(begin, end)
-                parts.append(part if tensor.dtype == dtype else widen(part))
-            offset += height
-        chunk = np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts))
-        matrix.fill(first, _STORED[dtype], chunk.view(np.uint8))
-
-    list(readers.map(fill, range(0, weights.outputs, rows)))
+def _same_encoder(ours: EncoderDecoder | None, theirs: EncoderDecoder | None) -> bool:
+    if ours is None or theirs is None or ours.settings != theirs.settings:
+        return False
+    a, b = ([t for stage in pair.encoder for t in stage.tensors] for pair in (ours, theirs))
+    return [t.shape for t in a] == [t.shape for t in b] and all(map(same_values, a, b))

@@ -1,65 +1,78 @@
 """The Model and Cache contracts over the C++ core."""
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from foredraft import _native
-from foredraft.core.contracts import Segment
+from foredraft.core.contracts import Segment, Shape, Source
 from foredraft.core.draft import Logits
 from foredraft.core.machine import require_memory
+from foredraft.runtimes.native.encoder import Encoder, Rows, whole
+from foredraft.runtimes.native.graph import Sublayer
+from foredraft.runtimes.slots import SlotCache
 
 _SPARE_SLOTS = 1024  # Kept when a cache shrinks, since fresh memory is slow to touch.
 _CHECKED_GROWTH = 1 << 24  # Bytes. Less is not worth asking the system about.
 
 
-class NativeCache:
+class NativeCache(SlotCache):
     def __init__(self, slots: _native.Cache) -> None:
-        self.tokens: list[int] = []
+        super().__init__()
         self.slots = slots
-        self.pending_tokens: list[int] = []
-        self.pending_parents: list[int] = []
 
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
+    def _gather(self, first: int, sources: list[int]) -> None:
+        self.slots.gather(first, sources)
 
-    @property
-    def pending(self) -> int:
-        return len(self.pending_tokens)
-
-    def commit(self, path: Iterable[int]) -> None:
-        nodes = list(path)
-        for parent, node in pairwise([-1, *nodes]):
-            if not 0 <= node < self.pending or self.pending_parents[node] != parent:
-                raise ValueError("Only a pending branch from the committed text can be committed.")
-        tokens = [self.pending_tokens[node] for node in nodes]
-        self.pending_tokens, self.pending_parents = [], []
-        self.slots.gather(self.length, [self.length + node for node in nodes])
-        self.tokens += tokens
-
-    def truncate(self, length: int) -> None:
-        self.pending_tokens, self.pending_parents = [], []
-        del self.tokens[max(length, 0) :]
-        self.slots.release_after(self.length + _SPARE_SLOTS)
+    def _release(self, first: int) -> None:
+        self.slots.release_after(first + _SPARE_SLOTS)
 
 
+@dataclass(frozen=True)
+class Reader:
+    """What an encoder-decoder has before its decoder."""
+
+    encoder: Encoder
+    bridge: _native.Program
+
+    def attach(self, rows: Rows, cache: _native.Cache, cache_format: _native.Format) -> None:
+        memory = self.bridge.new_cache(cache_format)
+        _check_growth(memory, len(rows))
+        self.bridge.forward([whole(memory, [0] * len(rows), outputs=False)], (), given=rows)
+        cache.recall(memory, len(rows))
+
+
+@dataclass(eq=False)
 class NativeModel:
-    def __init__(
-        self,
-        program: _native.Program,
-        cache_format: _native.Format,
-        vocabulary: int,
-        context: int,
-        weight_bytes: int,
-    ) -> None:
-        self.vocabulary = vocabulary
-        self.context = context
-        self.weight_bytes = weight_bytes
-        self._program = program
-        self._cache_format = cache_format
+    program: _native.Program
+    cache_format: _native.Format
+    vocabulary: int
+    context: int
+    weight_bytes: int
+    residuals: Sequence[tuple[Sublayer, int]] = ()  # With the bytes of each one's weights.
+    reader: Reader | None = None
+    shape: Shape = "tree"
 
-    def open(self) -> NativeCache:
-        return NativeCache(self._program.new_cache(self._cache_format))
+    @property
+    def sublayers(self) -> list[str]:
+        return [sublayer.kind for sublayer, _ in self.residuals]
+
+    def without(self, skipped: Collection[int]) -> "NativeModel":
+        """The same weights and caches, with these sublayers passed over."""
+        gone = [self.residuals[index] for index in skipped]
+        return replace(
+            self,
+            program=self.program.bypassing([(s.after.index, s.before.index) for s, _ in gone]),
+            weight_bytes=self.weight_bytes - sum(size for _, size in gone),
+            residuals=(),
+        )
+
+    def open(self, source: Source | None = None) -> NativeCache:
+        slots = self.program.new_cache(self.cache_format)
+        if (source is None) != (self.reader is None):
+            raise ValueError("An encoder-decoder needs a source, and no other model takes one.")
+        if source and self.reader:
+            self.reader.attach(self.reader.encoder.encode(source), slots, self.cache_format)
+        return NativeCache(slots)
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         caches, fields = [], []
@@ -72,10 +85,9 @@ class NativeModel:
             _check_growth(cache.slots, cache.length + len(parents))
             caches.append(cache)
             fields.append((cache.slots, cache.length, parents, segment.tokens, segment.outputs))
-        logits = self._program.forward(fields, groups)
+        logits = self.program.forward(fields, groups)
         for cache, segment in zip(caches, segments, strict=True):
-            cache.pending_tokens.extend(segment.tokens)
-            cache.pending_parents.extend(segment.parents)
+            cache.add(segment)
         return logits
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from foredraft.core.errors import ModelError, gist, shown
+from foredraft.core.errors import ModelError, UnsupportedError, gist, shown
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.architectures import gemma, gpt2, llama, phi3, qwen
-from foredraft.runtimes.native.graph import Graph
+from foredraft.runtimes.native.architectures import bart, gemma, gpt2, llama, phi3, qwen, t5
+from foredraft.runtimes.native.graph import EncoderDecoder, Graph
 
-ARCHITECTURES: dict[str, Callable[[Checkpoint], Graph]] = {
+ARCHITECTURES: dict[str, Callable[[Checkpoint], Graph | EncoderDecoder]] = {
+    "bart": bart.Bart.describe,
     "gemma": gemma.Gemma.describe,
     "gemma2": gemma.Gemma2.describe,
     "gemma3": gemma.Gemma3.describe,
@@ -18,25 +19,25 @@ ARCHITECTURES: dict[str, Callable[[Checkpoint], Graph]] = {
     "phi3": phi3.Phi3.describe,
     "qwen2": qwen.Qwen2.describe,
     "qwen3": qwen.Qwen3.describe,
+    "t5": t5.describe,
+    "whisper": bart.Whisper.describe,
 }
 
 
-def require_supported(checkpoint: Checkpoint) -> None:
-    """Needs no weights, so it can spare a download."""
+def describe(checkpoint: Checkpoint) -> Graph | EncoderDecoder:
     if checkpoint.model_type not in ARCHITECTURES:
-        raise ModelError(
-            f"{checkpoint.name} has the architecture {shown(checkpoint.model_type)}, which "
-            f"Foredraft does not run. Pick a model of one of these: {', '.join(ARCHITECTURES)}."
+        checkpoint.config  # noqa: B018  It refuses what torch could not run either.
+        raise UnsupportedError(
+            f"{checkpoint.name} has the architecture {shown(checkpoint.model_type)}, which the "
+            "native runtime does not know."
         )
     if checkpoint.is_quantized:
-        raise ModelError(
-            f"{checkpoint.name} is already quantized. Use the original checkpoint, with weights "
-            "set to int8 or int4."
+        raise UnsupportedError(
+            f"{checkpoint.name} is already quantized, in a form that the native runtime does not "
+            "read."
         )
-
-
-def describe(checkpoint: Checkpoint) -> Graph:
-    require_supported(checkpoint)
+    if checkpoint.has_own_code:
+        raise UnsupportedError(f"{checkpoint.name} is to run its own code.")
     try:
         return ARCHITECTURES[checkpoint.model_type](checkpoint)
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:

@@ -1,0 +1,131 @@
+"""Chooses the runtime for a model, and says why when that is torch."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft import _native
+from foredraft.api.options import number
+from foredraft.core.contracts import Model
+from foredraft.core.errors import (
+    InputError,
+    TorchMissingError,
+    UnsupportedError,
+    require_one_of,
+)
+from foredraft.core.machine import usable_cores
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.runtimes.native import loader as native
+
+RUNTIMES = ("auto", "native", "torch")
+
+log = logging.getLogger("foredraft")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where a model is to run, and in what numbers."""
+
+    runtime: str = "auto"
+    weights: str = "stored"
+    device: str | None = None
+    dtype: Any = None
+    device_map: str | Mapping[str, Any] | None = None
+
+    def check(self, prefix: str = "") -> "Setup":
+        require_one_of(f"{prefix}runtime", self.runtime, RUNTIMES)
+        require_one_of("weights", self.weights, native.WEIGHT_FORMATS)
+        if (option := self.torch_option) and self.runtime == "native":
+            raise InputError(
+                f"{prefix}{option} is for the torch runtime, but {prefix}runtime is native, which "
+                "runs on the CPU. Leave one of them out."
+            )
+        return self
+
+    @property
+    def torch_option(self) -> str | None:
+        """The name of one that only torch can follow."""
+        given = {
+            "device": None if str(self.device) == "cpu" else self.device,
+            "dtype": self.dtype,
+            "device_map": self.device_map,
+        }
+        return next((name for name, value in given.items() if value is not None), None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model that has been checked, but not read yet."""
+
+    checkpoint: Checkpoint
+    bytes: int  # Of the host's memory that loading it will take.
+    size: int  # Of the weights that a pass reads.
+    load: Callable[[Callable[[int], None]], Model]  # It reports the bytes as they are read.
+    native_plan: native.Plan | None = None
+    device: str = "cpu"
+
+
+class Runtimes:
+    def __init__(self, threads: int | None = None) -> None:
+        available = _native.available_kernels()
+        kernels = os.environ.get("FOREDRAFT_KERNELS") or available[0]
+        require_one_of("On this CPU, FOREDRAFT_KERNELS", kernels, available)
+        self._asked = None if threads is None else number("threads", threads)
+        self._core = _native.Runtime(kernels, self._asked or usable_cores())
+
+    def plan(self, checkpoint: Checkpoint, setup: Setup, target: Plan | None = None) -> Plan:
+        """A draft, which names its target, is int8 where it can be: that changes no answer."""
+        reason = None
+        if checkpoint.module is not None and setup.runtime == "native":
+            raise InputError(
+                "A loaded model runs on the torch runtime. For the native one, give its Hub id "
+                "or folder."
+            )
+        if setup.runtime != "torch" and not setup.torch_option and checkpoint.module is None:
+            try:
+                return self._native_plan(checkpoint, setup.weights, target)
+            except UnsupportedError as error:
+                if setup.runtime == "native":
+                    raise UnsupportedError(f"{error} Let runtime be auto or torch.") from error
+                reason = str(error)
+        if setup.weights != "stored" and target is None:
+            raise InputError(
+                f"{reason or 'This model is to run on torch.'} Only the native runtime has "
+                f"{setup.weights} weights. Let weights be stored."
+            )
+        return self._torch_plan(checkpoint, setup, reason)
+
+    def _native_plan(self, checkpoint: Checkpoint, weights: str, target: Plan | None) -> Plan:
+        plan = native.Plan(
+            checkpoint, weights, draft=target is not None, target=target and target.native_plan
+        )
+        return Plan(
+            checkpoint,
+            plan.bytes,
+            plan.pass_bytes,
+            lambda advance: plan.load(self._core, advance=advance),
+            plan,
+        )
+
+    def _torch_plan(self, checkpoint: Checkpoint, setup: Setup, reason: str | None) -> Plan:
+        try:
+            import torch  # noqa: F401
+        except ImportError as error:
+            raise TorchMissingError(
+                f"{reason + ' ' if reason else ''}The torch runtime is not installed. Install it "
+                "with: pip install 'foredraft[torch]'"
+            ) from error
+        from foredraft.runtimes.torch import loader
+
+        device = None if setup.device is None else str(setup.device)
+        dtype = None if setup.dtype is None else str(setup.dtype).removeprefix("torch.")
+        plan = loader.Plan(
+            checkpoint, loader.Placement(device, dtype, setup.device_map, self._asked)
+        )
+        if reason:
+            log.warning("%s It will run on torch.", reason)
+        return Plan(
+            checkpoint, plan.bytes, plan.size, plan.load, device=str(getattr(plan, "device", "cpu"))
+        )

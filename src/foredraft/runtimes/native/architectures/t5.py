@@ -1,0 +1,77 @@
+"""T5, and its version 1.1, on which Flan-T5 is built."""
+
+import math
+
+import numpy as np
+
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Value, Weights
+
+_CONTEXT = 2048  # Positions are relative, so this only ends an answer that never would.
+_FARTHEST = 1 << 16
+
+
+def describe(checkpoint: Checkpoint) -> EncoderDecoder:
+    c = checkpoint.config
+    heads, inner, epsilon = c.num_heads, c.num_heads * c.d_kv, c.layer_norm_epsilon
+    buckets, reach = c.relative_attention_num_buckets, c.relative_attention_max_distance
+    encoder, bridge = (Graph(checkpoint, "", checkpoint.source_limit) for _ in range(2))
+    decoder = Graph(checkpoint, "", _CONTEXT)
+    if not buckets // 2 < reach <= _FARTHEST:
+        raise decoder.unsupported("relative_attention_max_distance", reach)
+
+    def embedding(g: Graph, side: str) -> Weights:
+        names = ("shared.weight", f"{side}.embed_tokens.weight")
+        return g.embedding(g.first_of(*names), c.vocab_size, c.d_model, tied=True)
+
+    def stack(g: Graph, side: str, layers: int) -> Value:
+        causal = side == "decoder"
+        table = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        bias = table, buckets, _buckets(buckets, reach, causal)
+        x = g.embed(embedding(g, side))
+        for i in range(layers):
+            name = f"{side}.block.{i}.layer.0"
+            h = g.rms_norm(x, f"{name}.layer_norm", epsilon)
+            h = g.linear(h, {f"{name}.SelfAttention.{part}": inner for part in "qkv"})
+            h = g.attention(h, heads, heads, 1, causal=causal, bias=bias)
+            x = g.linear(h, {f"{name}.SelfAttention.o": c.d_model}, plus=x)
+            if causal:
+                name = f"{side}.block.{i}.layer.1"
+                h = g.rms_norm(x, f"{name}.layer_norm", epsilon)
+                h = g.linear(h, {f"{name}.EncDecAttention.q": inner})
+                h = g.cross_attention(h, heads, 1, i)
+                x = g.linear(h, {f"{name}.EncDecAttention.o": c.d_model}, plus=x)
+            name = f"{side}.block.{i}.layer.{1 + causal}"
+            h = g.rms_norm(x, f"{name}.layer_norm", epsilon)
+            ups = ("wi_0", "wi_1") if c.is_gated_act else ("wi",)
+            h = g.linear(h, {f"{name}.DenseReluDense.{up}": c.d_ff for up in ups})
+            h = g.activate(h, c.dense_act_fn, gated=c.is_gated_act)
+            x = g.linear(h, {f"{name}.DenseReluDense.wo": c.d_model}, plus=x)
+        return g.rms_norm(x, f"{side}.final_layer_norm", epsilon)
+
+    stack(encoder, "encoder", c.num_layers)
+    encoded = bridge.given(c.d_model)
+    for i in range(c.num_decoder_layers):
+        name = f"decoder.block.{i}.layer.1.EncDecAttention"
+        bridge.memorize(bridge.linear(encoded, {f"{name}.{part}": inner for part in "kv"}), heads)
+    x = stack(decoder, "decoder", c.num_decoder_layers)
+    if c.scale_decoder_outputs:
+        x = decoder.scale(x, c.d_model**-0.5)
+    decoder.head(x, embedding(decoder, "decoder"), tied=True)
+    return EncoderDecoder([encoder], (heads, epsilon, reach, c.dense_act_fn), bridge, decoder)
+
+
+def _buckets(count: int, reach: int, causal: bool) -> list[int]:
+    """For each position from `reach` before a query's to `reach` after it.
+
+    Near distances have a bucket each, and far ones share by their logarithm. It is taken in
+    float32, as in transformers, since rounding decides some edges.
+    """
+    offsets = np.arange(-reach, reach + 1)
+    count = count if causal else count // 2
+    distances, exact = np.abs(offsets), count // 2
+    ratios = np.maximum(distances, 1).astype(np.float32) / np.float32(exact)
+    logarithms = np.log(ratios.astype(np.float64)).astype(np.float32)
+    far = exact + (logarithms / np.float32(math.log(reach / exact)) * (count - exact)).astype(int)
+    found = np.where(distances < exact, distances, np.minimum(far, count - 1))
+    return list(np.where(offsets > 0, 0 if causal else found + count, found).tolist())

@@ -1,0 +1,46 @@
+"""What runs through a model as it is quantized, to show which inputs need precision most."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from foredraft.core.contracts import Source
+from foredraft.core.errors import ForedraftError
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.runtimes.native.encoder import Rows
+
+# It mixes prose, figures and code so that the inputs which are large in any of them show.
+_TEXT = (
+    "The ferry left at 6:45, twenty minutes late, and Mara asked: why do tides differ so much from "
+    "one coast to the next? Explain it simply, then check this code.\n\n"
+    "def height(t, a=1.8):\n    return a * cos(2 * pi * t / 12.42)  # metres\n\n"
+    "Water piles up where a bay narrows, so 3 + 9 = 12 metres is possible. "
+    "Das Meer ist heute ruhig."
+)
+
+
+def sample_tokens(checkpoint: Checkpoint) -> list[int]:
+    """Empty for a checkpoint without a tokenizer."""
+    tokens: list[int] = []
+    with suppress(ForedraftError):
+        tokenizer = checkpoint.tokenizer
+        tokens = tokenizer.encode(_TEXT, len(_TEXT), add_special_tokens=True) or []
+        text = tokenizer.render([{"role": "user", "content": _TEXT}])  # If it can chat.
+        tokens = tokenizer.encode(text, len(text), add_special_tokens=False) or []
+    return [token for token in tokens if token < checkpoint.config.vocab_size]
+
+
+def sample_sound(checkpoint: Checkpoint) -> Source:
+    """Two seconds of a buzz that glides and pulses as a voice does, over a little noise."""
+    time = np.arange(2 * checkpoint.extractor.sampling_rate) / checkpoint.extractor.sampling_rate
+    buzz = (150 * time + 4 * np.sin(7 * time)) % 1 - 0.5
+    noise = np.random.default_rng(0).normal(0, 0.003, len(time))
+    return Source(samples=(0.2 * buzz * np.sin(11 * time) ** 2 + noise).astype(np.float32))
+
+
+def emphasis(inputs: Rows) -> list[float]:
+    """The root of each input's typical size, as in AWQ (Lin et al. 2023)."""
+    sizes = np.sqrt(np.mean(np.square(inputs, dtype=np.float64), axis=0))
+    if not np.isfinite(sizes).all() or (typical := np.median(sizes)) == 0:
+        return []
+    return list(np.sqrt(np.clip(sizes / typical, 0.5, 1e3)).tolist())

@@ -1,0 +1,64 @@
+"""Runs an encoder over a whole source."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from foredraft import _native
+from foredraft.core.contracts import Source
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.runtimes.native.graph import Unfolding
+
+Rows = NDArray[np.float32]  # [rows, width]
+Reading = Sequence[int] | Rows  # What a stage starts from.
+
+# Where nothing has to be exact, a short clip is heard with only this many frames of the silence
+# that pads it to a window.
+_BRIEF_PADDING = 200
+
+
+class Encoder:
+    """Models that hold the same one share its work on a source."""
+
+    def __init__(self, checkpoint: Checkpoint, draft: bool) -> None:
+        self._checkpoint, self._draft = checkpoint, draft
+        self._stages: list[tuple[_native.Program, Unfolding | None]] = []
+
+    def add(self, program: _native.Program, unfolding: Unfolding | None) -> None:
+        self._stages.append((program, unfolding))
+
+    def encode(self, source: Source) -> Rows:
+        if self not in source.memo:
+            source.memo[self] = self.run(source, brief=self._draft)
+        return np.asarray(source.memo[self])
+
+    def run(self, source: Source, brief: bool) -> Reading:
+        """Through the stages that it has so far."""
+        reading: Reading = source.tokens
+        if source.samples is not None:
+            heard = len(source.samples) // self._checkpoint.extractor.hop_length + _BRIEF_PADDING
+            reading = self._checkpoint.features(source).T[: heard if brief else None]
+        for program, unfolding in self._stages:
+            tokens, rows = unfolded(reading, unfolding)
+            segment = whole(program.new_cache(_native.Format.f32), tokens, outputs=True)
+            reading = program.forward([segment], (), given=rows)
+        return reading
+
+
+def unfolded(reading: Reading, unfolding: Unfolding | None) -> tuple[Sequence[int], Rows | None]:
+    """A stage's tokens and rows. One that reads rows gets tokens that only count them."""
+    if not isinstance(reading, np.ndarray):
+        return reading, None
+    assert unfolding is not None
+    margin = unfolding.window // 2
+    padded = np.pad(reading, [(margin, margin), (0, 0)]) if margin else reading
+    windows = sliding_window_view(padded, unfolding.window, axis=0)[:: unfolding.stride]
+    return [0] * len(windows), np.ascontiguousarray(windows.reshape(len(windows), -1))
+
+
+def whole(
+    cache: _native.Cache, tokens: Sequence[int], outputs: bool
+) -> tuple[_native.Cache, int, Sequence[int], Sequence[int], int]:
+    return cache, 0, range(-1, len(tokens) - 1), tokens, len(tokens) if outputs else 0
