@@ -24,9 +24,10 @@ from foredraft.runtimes.torch.network import UNBOUNDED, Network
 from foredraft.runtimes.torch.plain import PlainModel
 from foredraft.runtimes.torch.sublayers import find_sublayers
 
-# Slots between a text and its continuation. Whatever counts slots instead of positions, as
-# GPT-Neo's local attention does, then goes far wrong.
+# Slots between a text and its continuation. Whatever counts slots instead of positions then goes
+# far wrong.
 _GAP = 300
+_TOLERANCE = 5e-3  # Of the logits' spread. A GPU may multiply float32 with fewer bits.
 _ROLLED_BACK = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
@@ -88,6 +89,8 @@ def _why_no_mask(network: Network, windows: list[Window]) -> str | None:
         return f"{config._attn_implementation} takes no mask of a tree"
     if getattr(config, "attention_chunk_size", None) or len(set(windows) - {None}) > 1:
         return "its attention is in chunks, or in windows of several sizes"
+    if "local" in getattr(config, "attention_layers", ()):  # Half precision can hide it in a trial.
+        return "its local attention counts slots, and not positions"
     return None
 
 
@@ -110,14 +113,17 @@ class _Probe:
         self._start, self._rest, self._stray = text[:2], text[2:], model.vocabulary // 2
         self._expected = on_host(plain.forward([chain(plain.open(source), text, 2)]))
         # Rounding moves bfloat16 logits by a few hundredths of their spread.
-        self._tolerance = max(5e-3, 20 * torch.finfo(network.module.dtype).eps)
+        self._rounding = 12 * torch.finfo(network.module.dtype).eps
         self._gap = max(min(_GAP, (rope_threshold(network.config) or model.context) - 8), 1)
         self._cache, self._other = model.open(source), model.open(source)
 
     def rollback(self) -> bool:
         self._model.forward([chain(self._cache, [*self._start, self._stray], 0)])
         self._cache.commit([0, 1])
-        return self._agrees([chain(self._cache, self._rest, 2)])
+        if not self._cache.buffers:  # It has ignored the cache.
+            return False
+        # A fault here is gross, and a false alarm would cost all speculation.
+        return self._agrees([chain(self._cache, self._rest, 2)], slack=3)
 
     def tree(self) -> bool:
         self._leave_gap(self._cache, self._gap)
@@ -135,7 +141,7 @@ class _Probe:
         view = self._model.without(range(len(self._model.blocks)))
         texts = [[first, self._stray] for first in self._start]
         a, b = on_host(view.forward([chain(view.open(), text, 1) for text in texts]))
-        return bool(np.allclose(a, b, atol=self._tolerance))
+        return bool(np.allclose(a, b, atol=max(_TOLERANCE, self._rounding)))
 
     def _leave_gap(self, cache: TorchCache, slots: int) -> None:
         """A pending chain of zeros, which no pass has to compute."""
@@ -144,11 +150,11 @@ class _Probe:
                 cache.write(key, buffer.new_zeros(*buffer.shape[:2], slots, buffer.shape[3]))
         cache.add(chain(cache, [self._stray] * slots, 0))
 
-    def _agrees(self, segments: list[Segment]) -> bool:
+    def _agrees(self, segments: list[Segment], slack: float = 1) -> bool:
         try:
             logits, expected = on_host(self._model.forward(segments)), self._expected
         finally:
             self._cache.commit([])
         finite = np.isfinite(expected)
         error = np.std(logits[finite] - expected[finite])
-        return bool(error <= self._tolerance * np.std(expected[finite]))
+        return bool(error <= max(_TOLERANCE, slack * self._rounding) * np.std(expected[finite]))

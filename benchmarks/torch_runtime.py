@@ -1,0 +1,75 @@
+"""The torch runtime and the drop-in against transformers' own decoding, at one dtype, greedy."""
+
+from typing import Any
+
+import torch
+import transformers
+from against_transformers import Stopwatch
+from harness import DEFAULT_DRAFT, arguments, cases_of, prompt_tokens, report
+
+from foredraft import LLM, accelerate
+from foredraft.core.machine import usable_cores
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.workbench.bench import Contestant, Run, contestant, race
+from foredraft.workbench.prompt_files import Case
+
+
+def peer(model: Any, checkpoint: Checkpoint, **options: Any) -> Contestant:
+    def run(case: Case) -> Run:
+        tokenizer = checkpoint.tokenizer
+        if tokenizer.has_chat_template:
+            tokens = prompt_tokens(tokenizer, case)
+        else:
+            tokens = tokenizer.encode(str(case.prompt), 1 << 20, add_special_tokens=True) or []
+        ids, watch = torch.tensor([tokens], device=model.device), Stopwatch()
+        passes: list[None] = []
+        with model.register_forward_hook(lambda *_: passes.append(None)):
+            watch.put(ids)  # An encoder runs before generate() gives the streamer the prompt.
+            output = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                do_sample=False,
+                num_beams=1,
+                streamer=watch,
+                **options,
+            )
+        start, first, last = watch.times[0], watch.times[2], watch.times[-1]
+        new = output[0, len(tokens) if checkpoint.kind == "text" else 1 :].tolist()
+        return Run(new, len(tokens), len(passes), first - start, last - first)
+
+    return run
+
+
+def main() -> None:
+    parser = arguments(__doc__, limit=14)
+    parser.add_argument("--draft", default=DEFAULT_DRAFT, help="transformers' assistant")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    torch.set_num_threads(usable_cores())
+    cases, checkpoint, most = cases_of(args), Checkpoint(args.model), args.max_tokens
+
+    auto = "AutoModelForCausalLM" if checkpoint.kind == "text" else "AutoModelForSeq2SeqLM"
+    model, assistant = (
+        getattr(transformers, auto).from_pretrained(name, dtype=args.dtype).to(args.device)
+        for name in (args.model, args.draft)
+    )
+    llm = LLM(model)  # All contestants read the very same weights.
+    theirs = {
+        "transformers plain": {},
+        "assisted": {"assistant_model": assistant},
+        "prompt lookup": {"prompt_lookup_num_tokens": 10},
+        "drop-in auto": {"custom_generate": accelerate()},
+    }
+    contestants = {
+        **{name: peer(model, checkpoint, max_new_tokens=most, **o) for name, o in theirs.items()},
+        "torch plain": contestant(llm, draft="none", max_tokens=most, temperature=0),
+        "torch auto": contestant(llm, max_tokens=most, temperature=0),
+    }
+    for run in contestants.values():  # The first passes load drafts and touch fresh memory.
+        run(Case("Say hello.", "warm-up", ""))
+    report(race(contestants, cases), args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Foredraft inside other libraries."""

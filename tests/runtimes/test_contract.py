@@ -1,0 +1,187 @@
+"""What the Model and Cache contracts promise, on every runtime."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from runtimes import passes
+from runtimes.passes import text
+from runtimes.torch.modules import device_for
+
+from foredraft.core.contracts import TOKEN_GROUP, Segment, Source, chain
+from foredraft.core.scores import on_host
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.runtimes.torch.loader import Placement, Plan
+
+KINDS = {
+    "llama": "AutoModelForCausalLM",
+    "gpt2": "AutoModelForCausalLM",
+    "gemma2": "AutoModelForCausalLM",  # With a window of 20 in every other layer.
+    "t5": "AutoModelForSeq2SeqLM",
+    "bart": "AutoModelForSeq2SeqLM",
+    "whisper": "AutoModelForSpeechSeq2Seq",
+}
+
+
+@cache
+def oracle(folder, kind):
+    return getattr(transformers, KINDS[kind]).from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module", params=["native", "cpu", "gpu"])
+def load(request):
+    if request.param == "native":
+        return passes.loaded
+    placement = Placement(device_for(request.param))
+    return lambda folder: Plan(Checkpoint(str(folder)), placement).load()
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def subject(request, load, checkpoint):
+    """A model. `start` opens a cache on a text, and `check` compares with transformers."""
+    kind, folder = request.param, checkpoint(request.param)
+    model, module, files = load(folder), oracle(folder, kind), Checkpoint(str(folder))
+    sources = {}
+
+    def start(tokens, seed=0):
+        source = None
+        if files.kind == "speech":
+            source = Source(samples=np.random.default_rng(seed).standard_normal(4000, np.float32))
+        elif files.kind == "text-to-text":
+            source = Source(text(5 + 4 * seed, seed))
+        cache = model.open(source)
+        sources[id(cache)] = source
+        if tokens:
+            assert not len(model.forward([chain(cache, tokens, 0)]))
+            cache.commit(range(len(tokens)))
+        return cache
+
+    def check(logits, cache, branch):
+        """The logits are those of the last tokens of the cache's text and the branch."""
+        ids, source = torch.tensor([[*cache.tokens, *branch]]), sources[id(cache)]
+        with torch.no_grad():
+            if source is None:
+                output = module(ids)
+            else:
+                read = source.tokens if source.samples is None else files.features(source)
+                output = module(torch.tensor(read)[None], decoder_input_ids=ids)
+        expected = output.logits[0, -len(logits) :].numpy()
+        np.testing.assert_allclose(on_host(logits), expected, atol=2e-3 * expected.std(), rtol=0)
+
+    return SimpleNamespace(model=model, start=start, check=check)
+
+
+@pytest.fixture
+def branching(subject):
+    if subject.model.shape != "tree":
+        pytest.skip("It checks only chains.")
+    return subject
+
+
+def test_text_has_the_logits_of_transformers_however_it_is_cut_into_passes(subject):
+    cache, tokens = subject.start([]), text(40)
+    for size in (7, 1, 1, 25, 6):
+        new = tokens[cache.length :][:size]
+        subject.check(subject.model.forward([chain(cache, new, size)]), cache, new)
+        cache.commit(range(size))
+    assert (cache.tokens, cache.length, cache.pending) == (tokens, 40, 0)
+
+
+@pytest.mark.parametrize("accepted", [0, 2, 4])
+def test_rejected_guesses_leave_no_trace(subject, accepted):
+    cache = subject.start(text(30))
+    subject.model.forward([chain(cache, [1, 2], 0)])
+    subject.check(subject.model.forward([Segment(cache, [3, 4], [1, 2], 1)]), cache, [1, 2, 3, 4])
+    assert (cache.length, cache.pending) == (30, 4)
+    cache.commit(range(accepted))
+    assert cache.tokens == text(30) + [1, 2, 3, 4][:accepted]
+    subject.check(subject.model.forward([chain(cache, [7], 1)]), cache, [7])
+
+
+@pytest.mark.parametrize("length", [0, 3, 29, 99])
+def test_truncated_cache_keeps_nothing_of_what_was_cut(subject, length):
+    cache = subject.start(text(30))
+    subject.model.forward([chain(cache, [1, 2], 0)])
+    cache.truncate(length)
+    assert (cache.tokens, cache.pending) == (text(30)[:length], 0)
+    subject.check(subject.model.forward([chain(cache, [7], 1)]), cache, [7])
+
+
+def test_segments_of_one_pass_do_not_see_each_other(subject):
+    caches = [subject.start(text(length, seed), seed) for seed, length in enumerate((30, 0, 9, 9))]
+    for shapes in ([(3, 2), (25, 1), (2, 0), (4, 4)], [(1, 1)] * 4):
+        pairs = zip(caches, shapes, strict=True)
+        segments = [chain(cache, text(size, size), outputs) for cache, (size, outputs) in pairs]
+        logits = subject.model.forward(segments)
+        for segment in segments:
+            own, logits = logits[: segment.outputs], logits[segment.outputs :]
+            if segment.outputs:
+                subject.check(own, segment.cache, segment.tokens)
+            segment.cache.commit(range(len(segment.tokens)))
+        assert not len(logits)
+
+
+def test_node_of_a_tree_grown_over_passes_sees_only_its_branch(branching):
+    cache, model = branching.start(text(30)), branching.model
+    first = model.forward([Segment(cache, [1, 2, 3], [-1, -1, 0], 3)])
+    second = model.forward([Segment(cache, [4, 5, 6], [1, -1, 3], 3)])
+    branches = [[1], [2], [1, 3], [2, 4], [5], [2, 4, 6]]
+    for row, branch in zip([*first, *second], branches, strict=True):
+        branching.check(row[None], cache, branch)
+    cache.commit([1, 3, 5])
+    assert cache.tokens == [*text(30), 2, 4, 6]
+    branching.check(model.forward([chain(cache, [7], 1)]), cache, [7])
+
+
+def test_kept_nodes_stay_pending_and_can_be_continued(branching):
+    cache, model = branching.start(text(30)), branching.model
+    model.forward([Segment(cache, [1, 2, 3, 4, 5, 6], [-1, -1, 1, 0, 1, 4], 0)])
+    cache.commit([1], keep=[2, 4, 5])
+    assert (cache.tokens[-1], cache.pending) == (2, 3)
+    logits = model.forward([Segment(cache, [7, 8], [0, 2], 2)])
+    branching.check(logits[:1], cache, [3, 7])
+    branching.check(logits[1:], cache, [5, 6, 8])
+
+
+def test_tokens_of_the_asked_groups_are_scored(subject):
+    model, tokens = subject.model, slice(2 * TOKEN_GROUP, 3 * TOKEN_GROUP)
+    whole, trimmed = (
+        on_host(model.forward([chain(subject.start([]), text(3), 3)], groups))
+        for groups in ((), [2])
+    )
+    assert (trimmed.shape, trimmed.dtype) == ((3, model.vocabulary), np.float32)
+    np.testing.assert_allclose(trimmed[:, tokens], whole[:, tokens], atol=1e-4)
+
+
+@pytest.mark.parametrize("path", [[1], [0, 0], [-1], [0, 1, 2]])
+def test_commit_of_what_is_no_branch_is_refused_and_changes_nothing(subject, path):
+    cache = subject.start([5])
+    subject.model.forward([chain(cache, [10, 11], 0)])
+    with pytest.raises(ValueError, match="branch"):
+        cache.commit(path)
+    cache.commit([0, 1])
+    assert cache.tokens == [5, 10, 11]
+
+
+def test_refused_pass_leaves_nothing_pending_in_any_cache(subject):
+    model, good, bad = subject.model, subject.start([]), subject.start([])
+    with pytest.raises(ValueError, match="vocabulary"):
+        model.forward([chain(good, [1], 1), chain(bad, [model.vocabulary], 1)])
+    with pytest.raises(ValueError, match="one parent for each"):
+        model.forward([Segment(bad, [1], [-1, 0], 1)])
+    assert good.pending == bad.pending == 0
+
+
+def test_last_position_can_be_used_but_nothing_may_follow(subject):
+    model = subject.model
+    if model.context > 1000:
+        pytest.skip("Its positions are relative.")
+    cache = subject.start(text(model.context - 1))
+    tokens = [1, 2, 3] if model.shape == "tree" else [3]
+    logits = model.forward([Segment(cache, tokens, [-1] * len(tokens), 1)])
+    subject.check(logits, cache, [3])
+    with pytest.raises(ValueError, match="context"):
+        model.forward([Segment(cache, [4], [0], 1)])

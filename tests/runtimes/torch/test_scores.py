@@ -1,0 +1,53 @@
+"""Scores that stay torch tensors, as on a GPU, give the answers that NumPy's do."""
+
+import pytest
+from runtimes.torch.modules import device_for
+
+from foredraft import LLM
+from foredraft.core.contracts import chain
+
+PROMPT = "one two three, one two three, one two"
+SAMPLED = {"temperature": 0.9, "seed": 5}
+REQUESTS = {
+    "greedy": {"temperature": 0},
+    "top-k": {**SAMPLED, "top_k": 9},
+    "filters": {**SAMPLED, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
+    "penalty": {"temperature": 0, "repetition_penalty": 1.4},
+    "constraints": {**SAMPLED, "no_repeat_ngram_size": 2, "min_tokens": 20},
+    "rejection": {**SAMPLED, "top_p": 0.9, "verify": "rejection", "gamma": 3},
+}
+
+
+def load(checkpoint, device):
+    draft = ["lookup", "recycle", checkpoint(num_hidden_layers=1)]
+    return LLM(checkpoint(), draft=draft, runtime="torch", draft_runtime="torch", device=device)
+
+
+@pytest.fixture(scope="module")
+def on_cpu(checkpoint):
+    return load(checkpoint, "cpu")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return device_for(request.param)
+
+
+@pytest.mark.parametrize("options", REQUESTS.values(), ids=REQUESTS)
+def test_answer_is_the_same_with_scores_on_a_device(
+    checkpoint, on_cpu, device, options, monkeypatch
+):
+    # Under rejection a seed's tokens depend on who guesses, which otherwise follows the clock.
+    options = {**options, "max_tokens": 24}
+    if "verify" in options:
+        options["draft"] = checkpoint(num_hidden_layers=1)
+    expected = on_cpu.generate(PROMPT, **options).token_ids
+
+    monkeypatch.setattr("foredraft.runtimes.torch.scores._HOST", None)
+    llm = load(checkpoint, device)
+    model = llm._runner.engine.model
+    assert model.forward([chain(model.open(), [1], 1)]).device.type == device
+    assert llm.generate(PROMPT, **options).token_ids == expected
+    result = llm.generate(PROMPT, **{**options, "gamma": 3})
+    assert result.token_ids == expected
+    assert result.stats.drafted
