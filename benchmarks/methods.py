@@ -44,7 +44,8 @@ SUITES: dict[str, dict[str, dict[str, Any]]] = {
 def twin(llm: LLM) -> LLM:
     """The same weights, with caches and a controller of its own."""
     other = copy.copy(llm)
-    other._engine = Engine(llm._engine.model, Controller())
+    other._runner = copy.copy(llm._runner)
+    other._runner.engine = Engine(llm._runner.engine.model, Controller())
     return other
 
 
@@ -89,15 +90,15 @@ def long_text(cases: Sequence[Case]) -> Case:
 
 def time_passes(llm: LLM) -> None:
     """On the cache that the last answer left, cut shorter and shorter."""
-    assert llm._idle is not None
-    cache = llm._idle.cache
+    assert llm._runner.idle is not None
+    cache = llm._runner.idle.cache
     for length in (cache.length, cache.length // 2, cache.length // 10):
         times: dict[int, list[float]] = {1: [], 8: []}
         for rows in [1, 8] * 7:
             cache.truncate(length)
             tree = Segment(cache, range(rows), [(node - 1) // 2 for node in range(rows)], rows)
             started = time.perf_counter()
-            llm._engine.model.forward([tree])
+            llm._runner.engine.model.forward([tree])
             times[rows].append(time.perf_counter() - started)
         medians = {rows: round(statistics.median(each) * 1e3) for rows, each in times.items()}
         print(f"{length} cached tokens; ms a pass, by rows: {medians}")
@@ -119,9 +120,9 @@ class NativeTime:
 
 
 def python_share(llm: LLM, cases: Sequence[Case], options: dict[str, Any]) -> None:
-    models: list[Any] = [llm._engine.model, *llm._models.drafts.values()]
+    models: list[Any] = [llm._runner.engine.model, *llm._runner.models.drafts.values()]
     for model in models:
-        model._program = NativeTime(model._program)
+        model.program = NativeTime(model.program)
     total = native = 0.0
     for case in cases:
         stream = llm.stream(case.prompt, **options)

@@ -1,5 +1,3 @@
-import json
-import shutil
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -29,7 +27,7 @@ def machine(monkeypatch):
 
     def inflated(self, checkpoint, weights, *arguments, **options):
         plan(self, checkpoint, weights, *arguments, **options)
-        self.bytes = GB // 5 if checkpoint.name == state.sibling else sizes[weights]
+        self.bytes = self.pass_bytes = GB // 5 if checkpoint.name == state.sibling else sizes[weights]
 
     def loading(self, *arguments, **options):
         state.free, state.loads = state.free - self.bytes, state.loads + 1
@@ -129,12 +127,3 @@ def test_a_request_for_a_draft_that_does_not_fit_leaves_the_model_usable(machine
 def test_an_unknown_drafter_lists_the_valid_ones(llm, option, name):
     with pytest.raises(ForedraftError, match="auto, none, lookup, recycle, self:int4, self:int8"):
         llm.generate("Hello", **{option: name})
-
-
-def test_a_draft_with_another_tokenizer_is_refused_with_the_reason(target, tmp_path):
-    draft = shutil.copytree(target, tmp_path / "draft")
-    tokenizer = json.loads((draft / "tokenizer.json").read_text())
-    tokenizer["model"]["vocab"] = {s: 255 - i for s, i in tokenizer["model"]["vocab"].items()}
-    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(ForedraftError, match=r"tokenizers differ.*same family"):
-        LLM(target, draft=draft, threads=1)

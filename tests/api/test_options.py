@@ -8,6 +8,8 @@ from foredraft import LLM, ForedraftError
 
 BAD_VALUES = {
     "max_tokens": [0, -1, 1.5, True, "3"],
+    "min_tokens": [-1, 0.5],
+    "no_repeat_ngram_size": [-1, "3"],
     "temperature": [-0.1, math.nan, math.inf, "hot"],
     "top_k": [-1, 0.5],
     "top_p": [0, 1.01, math.nan],
@@ -122,12 +124,15 @@ def test_stop_strings_of_the_generation_config_hold_until_overridden(llm, config
 
 
 def test_settings_that_are_not_applied_are_pointed_out(configured, caplog):
-    configured(num_beams=1, no_repeat_ngram_size=3)
-    assert "no_repeat_ngram_size" in caplog.text
+    configured(num_beams=1, typical_p=0.5)
+    assert "typical_p" in caplog.text
     assert "num_beams" not in caplog.text
 
 
-@pytest.mark.parametrize("written", [{"top_p": 7}, {"eos_token_id": "</s>"}], ids=str)
+@pytest.mark.parametrize("written", 
+    [{"top_p": 7}, {"eos_token_id": "</s>"}, {"suppress_tokens": [-1]}, {"min_length": "5"}],
+    ids=str,
+)
 def test_a_damaged_generation_config_is_named(configured, written):
     with pytest.raises(ForedraftError, match=f"generation config.*{next(iter(written))}"):
         configured(**written)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from audio.sounds import RATE, tone
+
 from foredraft.audio.arrays import AudioArray
 from foredraft.core.errors import InputError
 

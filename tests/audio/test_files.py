@@ -3,8 +3,8 @@ import socket
 
 import numpy as np
 import pytest
-
 from audio.sounds import FORMATS, RATE, babble, tone, write, write_pcm
+
 from foredraft.audio.files import AudioFile
 from foredraft.core.errors import InputError
 
@@ -131,6 +131,13 @@ def test_a_damaged_stretch_is_an_error(tmp_path, name):
     path = write(tmp_path / name, babble(10), RATE, FORMATS[name], "stereo")
     with pytest.raises(InputError, match=r" is (too )?damaged"):
         decoded(spoil(path, 0.3, 0.7))
+
+
+@pytest.mark.parametrize("name", ["a.ogg", "a.opus"])
+def test_a_spoilt_last_ogg_page_is_missed(tmp_path, name):
+    path = write(tmp_path / name, babble(2.7), RATE, FORMATS[name], "stereo")
+    with pytest.raises(InputError, match=r"should go on to 00:00:02\.7"):
+        AudioFile(spoil(path, 0.99, 1))
 
 
 def test_samples_that_are_not_numbers_are_refused(tmp_path):

@@ -158,7 +158,7 @@ def test_downloaded_model_needs_no_hub(hub):
 
 def test_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
-    assert "'mamba', which Foredraft does not run. Pick a model" in hub.fetch(NAME, "describe")
+    assert "'mamba', which the native runtime does not know" in hub.fetch(NAME, "describe")
     assert not hub.was_asked_for(".safetensors")
 
 

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
+from numpy.typing import ArrayLike
+
 from foredraft.api.models import Models
 from foredraft.api.options import Gamma, Method, Name, Names, RequestOptions, checked
 from foredraft.api.prompts import Prompt
@@ -13,6 +15,7 @@ from foredraft.api.teams import require_sound
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError, shown
 from foredraft.core.results import Piece, Result
+from foredraft.core.transcription import Transcription
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
 from foredraft.hub.tokenizer import Message
@@ -111,6 +114,28 @@ class LLM:
         else:
             encoded = self._runner.encoder.prompt(either, raw)
         return self._runner.pieces(encoded, given)
+
+    def transcribe(
+        self,
+        audio: str | os.PathLike[str] | ArrayLike,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        timestamps: bool = False,
+        sampling_rate: int | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Transcription:
+        """Write down the speech in a file or an array. See docs/transcription.md."""
+        # Imported here, so that text models never load FFmpeg.
+        from foredraft.api.transcription import Transcriber, checked_task
+
+        given = checked(options)
+        self._runner.models.checkpoint.require_kind(speech=True)
+        task = checked_task(audio, language, translate, timestamps, sampling_rate)
+        transcriber = Transcriber(self._runner, task, given)
+        for _ in transcriber.windows():
+            pass
+        return transcriber.result()
 
     def reset(self) -> None:
         """Forget the last text, and free its caches."""

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from foredraft.api.pairs import Adapter, adapter_for
 from foredraft.api.runtimes import Plan, Runtimes, Setup
 from foredraft.api.siblings import sibling_of
-from foredraft.core.contracts import Model
+from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, require_memory
 from foredraft.drafters import FREE_DRAFTERS
@@ -87,6 +87,12 @@ class Models:
     def borrows(self, name: str) -> bool:
         """Whether a draft reads the target's cache, and so needs none of its own."""
         return name in SELF_DRAFTS and self._plan.native_plan is not None
+
+    def can_read(self, name: str, source: Source | None) -> bool:
+        """Whether a draft's encoder has room for the source."""
+        if source is None or name not in self._plans:
+            return True
+        return len(source.tokens) <= self._plans[name].checkpoint.source_limit
 
     def _name(self, drafter: str | Module) -> str:
         if isinstance(drafter, str):

@@ -127,5 +127,5 @@ class Runtimes:
         if reason:
             log.warning("%s It will run on torch.", reason)
         return Plan(
-            checkpoint, plan.bytes, plan.size, plan.load, device=str(getattr(plan, "device", "cpu"))
+            checkpoint, plan.bytes, plan.size, plan.load, device=plan.device
         )

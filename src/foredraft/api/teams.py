@@ -74,7 +74,10 @@ def assemble(
     models: Models,
     engine: Engine,
 ) -> Drafter | None:
-    levels = arrange(method, models)
+    levels = [
+        tuple(name for name in names if models.can_read(name, slot.source))
+        for names in arrange(method, models)
+    ]
     if not levels[0] or method.gamma == 0:
         return None
     controller, target = engine.controller, engine.model

@@ -54,13 +54,15 @@ def survey(
     size, promised = os.fstat(file.fileno()).st_size, (stream.duration or 0) * unit
     if kind == "wav" and (missing := _missing_wav_bytes(file, size)):
         return held, f"truncated: its header promises {missing:,} more bytes"
-    if kind == "ogg" and _lacks_last_ogg_page(file, size):
-        return held, "truncated: its last page is missing"
+    if kind == "ogg":
+        if (granule := _last_ogg_granule(file, size)) is None:
+            return held, "truncated: its last page is missing"
+        promised = granule * unit if len(container.streams) == 1 else 0
     if kind == "matroska" and len(container.streams) == 1:
         promised = (container.duration or 0) / av.time_base
     # Where no header gives a length, FFmpeg guesses one that fits the file's size.
     guessed = kind == "mp3" and promised * (stream.bit_rate or 0) / 8 <= size - first_byte + 2048
-    if kind not in ("wav", "ogg", "aac") and not guessed and promised > end + _SLACK_SECONDS:
+    if kind not in ("wav", "aac") and not guessed and promised > end + _SLACK_SECONDS:
         return held, f"truncated: it ends at {clock(end)}, but should go on to {clock(promised)}"
     # Other containers may skip time on purpose.
     if kind in ("flac", "ogg") and (lost := end - max(start or 0, 0) - held) > 1 + held / 100:
@@ -84,12 +86,13 @@ def _missing_wav_bytes(file: IO[bytes], size: int) -> int:
     return 0
 
 
-def _lacks_last_ogg_page(file: IO[bytes], size: int) -> bool:
-    """Ogg has no length in its header, but each page gives its own (RFC 3533)."""
+def _last_ogg_granule(file: IO[bytes], size: int) -> int | None:
+    """The time on the page that ends the stream, if that page is whole (RFC 3533)."""
     file.seek(max(size - _LONGEST_OGG_PAGE, 0))
     tail = file.read()
     page = tail[max(tail.rfind(b"OggS\0"), 0) :]
     if len(page) < 27:
-        return True
+        return None
     ends_stream, segments = page[5] & 4, page[26]
-    return not ends_stream or len(page) < 27 + segments + sum(page[27 : 27 + segments])
+    whole = len(page) >= 27 + segments + sum(page[27 : 27 + segments])
+    return int.from_bytes(page[6:14], "little", signed=True) if ends_stream and whole else None

@@ -82,7 +82,7 @@ class Dialect:
         return max(self._languages, key=lambda code: logits[self._languages[code]])
 
     def prompt(self, language: str, translate: bool, timed: bool) -> list[int]:
-        tokens = [self.start]
+        tokens: list[int | None] = [self.start]
         if self._languages:
             task = "translate" if translate or self._usually_translates else "transcribe"
             tokens += [self._languages[language], self._tasks.get(task)]

@@ -15,23 +15,26 @@ _SPEECH_SWING = 1.5  # Syllables swell by more than this factor, even over loud 
 class Loudness:
     def __init__(self, samples: Samples, rate: int) -> None:
         size = round(rate * TICK)
-        padded = np.pad(samples, (0, -len(samples) % size), "edge")
-        self._levels = padded.reshape(-1, size).std(axis=1)  # [ticks], without any DC offset.
+        self._ticks = np.pad(samples, (0, -len(samples) % size), "edge").reshape(-1, size)
+        self._levels = self._ticks.std(axis=1)  # Without any DC offset.
         around = np.pad(self._levels, _PAUSE_TICKS // 2, "reflect")
         self._smooth = sliding_window_view(around, _PAUSE_TICKS).mean(axis=1)  # [ticks + 1]
 
     @property
-    def onset(self) -> float | None:
-        """When the first sound comes, if any does."""
-        heard = np.flatnonzero(self._levels > _FLOOR)
-        return float(heard[0]) * TICK if len(heard) else None
+    def onset(self) -> float:
+        """When the opening silence, or faint and steady hiss, ends."""
+        smooth = self._smooth
+        swung = np.maximum.accumulate(smooth) > _SPEECH_SWING * np.minimum.accumulate(smooth)
+        first = int((swung & (smooth > _FLOOR)).argmax())
+        faint = first and smooth[:first].max() < max(_SPEECH_SHARE * smooth.max(), _FLOOR)
+        return first * TICK if faint else 0.0
 
     @property
     def steady(self) -> bool:
         """Whether it is only hiss, hum or a tone, apart from any silence."""
-        pauses = sliding_window_view(np.pad(self._levels, _PAUSE_TICKS), _PAUSE_TICKS)
-        levels = pauses[pauses.min(axis=1) > _FLOOR].mean(axis=1)
-        return not len(levels) or bool(levels.max() < _SPEECH_SWING * levels.min())
+        # Differences weaken a low hum, under which speech may hide.
+        treble = np.diff(self._ticks, axis=1).std(axis=1)
+        return _steady(self._levels) and _steady(treble)
 
     def silent(self, start: float, end: float) -> bool:
         return not (self._levels[_tick(start) : _tick(end) + 1] > _FLOOR).any()
@@ -46,6 +49,12 @@ class Loudness:
         last = min(_tick(end), len(self._smooth) - 1)
         stretch = self._smooth[min(_tick(start), last) : last + 1]
         return (last - int(stretch[::-1].argmin())) * TICK
+
+
+def _steady(levels: Samples) -> bool:
+    stretches = sliding_window_view(np.pad(levels, _PAUSE_TICKS), _PAUSE_TICKS)
+    means = stretches[stretches.min(axis=1) > _FLOOR].mean(axis=1)
+    return not len(means) or bool(means.max() < _SPEECH_SWING * means.min())
 
 
 def _tick(seconds: float) -> int:

@@ -11,6 +11,7 @@ from foredraft.cli.chat import chat
 from foredraft.cli.generate import generate
 from foredraft.cli.lazy_torch import hide_torch
 from foredraft.cli.terminal import NoteHandler, note
+from foredraft.cli.transcribe import transcribe
 from foredraft.core.errors import ForedraftError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, transcribe, bench):
     app.command()(command)
 
 

@@ -106,7 +106,7 @@ class Job(Protocol):
         """Whether its prompt has been read."""
 
     def due(self, spare: int) -> int:
-        """The rows that it needs in the next pass, guesses aside. A prompt takes `spare` at most."""
+        """Its rows in the next pass, guesses aside. A prompt takes `spare` at most."""
 
     def extend(self, rows: int, plan: Callable[[int], Budget]) -> Sequence[Segment]:
         """Those rows, and its guesses. `plan` gives the budget for a draft of a given depth."""

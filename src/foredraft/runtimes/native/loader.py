@@ -1,7 +1,8 @@
 """Builds a described model in the core, quantizing it if asked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,15 +44,20 @@ class Plan:
         graphs = [self._decoder]
         if self._pair:
             graphs += [self._pair.bridge, *(() if self._lender else self._pair.encoder)]
-        self.bytes = sum(map(self._formats.size, {w for graph in graphs for w in graph.weights}))
+        with self._explaining():
+            self.bytes = sum(map(self._formats.size, {w for g in graphs for w in g.weights}))
         self.pass_bytes = sum(map(self._formats.size, self._decoder.weights))
 
     def load(
         self, runtime: _native.Runtime, advance: Callable[[int], None] = lambda size: None
     ) -> NativeModel:
+        with self._explaining(), ThreadPoolExecutor(runtime.threads) as readers:
+            return self._build(_Builder(runtime, self._formats, readers, advance))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            with ThreadPoolExecutor(runtime.threads) as readers:
-                return self._build(_Builder(runtime, self._formats, readers, advance))
+            yield
         except MemoryError as error:
             raise ModelError(
                 f"Memory ran out while loading {self.checkpoint.name}. Free some, or use int8 or "

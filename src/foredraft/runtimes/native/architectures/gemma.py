@@ -1,5 +1,7 @@
 """Gemma 1, 2 and 3."""
 
+from collections.abc import Iterator
+
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.architectures.llama import Alternating, Llama
 from foredraft.runtimes.native.graph import Value, Weights
@@ -39,10 +41,10 @@ class Gemma2(Gemma, Alternating):
 
 
 class Gemma3(Gemma2):
-    def angles(self) -> list[Value]:
+    def angles(self) -> Iterator[Value]:
         kinds, ropes = self.config.layer_types, self.config.rope_parameters
         made = {k: rotary_angles(self.graph, ropes[k], self.dim) for k in dict.fromkeys(kinds)}
-        return [made[kind] for kind in kinds]
+        return (made[kind] for kind in kinds)
 
     def qkv(self, x: Value, name: str) -> Value:
         return self.normalized_heads(super().qkv(x, name), name)

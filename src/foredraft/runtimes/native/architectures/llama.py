@@ -1,5 +1,8 @@
 """Llama 1 to 3 and SmolLM2. Most other decoders override a part of it."""
 
+from collections.abc import Iterator
+from itertools import repeat
+
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.graph import Graph, Value, Weights
 from foredraft.runtimes.native.rope import rotary_angles
@@ -24,19 +27,19 @@ class Llama:
         )
         x = model.embed(table)
         for i in range(c.num_hidden_layers):
-            x = model.layer(x, f"layers.{i}", angles[i], model.window(i))
+            x = model.layer(x, f"layers.{i}", next(angles), model.window(i))
         model.head(model.norm(x, "norm"), table)
         return g
 
     def embed(self, table: Weights) -> Value:
         return self.graph.embed(table)
 
-    def angles(self) -> list[Value]:
+    def angles(self) -> Iterator[Value]:
         """For each layer."""
         rope = self.config.rope_parameters
         if rope.get("partial_rotary_factor", 1) != 1:
             raise self.graph.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
-        return [rotary_angles(self.graph, rope, self.dim)] * int(self.config.num_hidden_layers)
+        return repeat(rotary_angles(self.graph, rope, self.dim))
 
     def window(self, layer: int) -> int | None:
         return None

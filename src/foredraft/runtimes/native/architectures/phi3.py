@@ -1,15 +1,18 @@
 """Phi-3 and Phi-4. Their projections are stored fused, and only part of a head may turn."""
 
+from collections.abc import Iterator
+from itertools import repeat
+
 from foredraft.runtimes.native.architectures.llama import Mistral
 from foredraft.runtimes.native.graph import Value
 from foredraft.runtimes.native.rope import rotary_angles
 
 
 class Phi3(Mistral):
-    def angles(self) -> list[Value]:
+    def angles(self) -> Iterator[Value]:
         rope = self.config.rope_parameters
         rotated = int(self.dim * rope.get("partial_rotary_factor", 1))
-        return [rotary_angles(self.graph, rope, rotated)] * int(self.config.num_hidden_layers)
+        return repeat(rotary_angles(self.graph, rope, rotated))
 
     def qkv(self, x: Value, name: str) -> Value:
         return self.linear(x, {f"{name}.qkv_proj": (self.heads + 2 * self.kv_heads) * self.dim})

@@ -1,0 +1,181 @@
+"""Translation, summaries and transcription: Foredraft, transformers and CTranslate2, greedy.
+
+All three compute in float32 from the same checkpoint, and take turns input by input.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ctranslate2  # type: ignore[import-not-found,import-untyped,unused-ignore]
+import numpy as np
+import torch
+import transformers
+from harness import arguments, report
+from methods import twin
+
+from foredraft import LLM
+from foredraft.audio.files import AudioFile
+from foredraft.core.machine import usable_cores
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.workbench.bench import Contestant, Run, contestant, race
+from foredraft.workbench.prompt_files import Case, read_cases
+
+RATE = 16000
+clock = time.perf_counter
+
+
+def text_cases(args: argparse.Namespace, checkpoint: Checkpoint) -> list[Case]:
+    """Those of the task that the encoder has room for."""
+    limit = checkpoint.source_limit
+
+    def fits(case: Case) -> bool:
+        tokens = checkpoint.tokenizer.encode(str(case.prompt), limit, add_special_tokens=True)
+        return tokens is not None and len(tokens) <= limit
+
+    cases = [case for case in read_cases(args.prompts) if case.category == args.task and fits(case)]
+    return cases[: args.limit]
+
+
+def clips(folder: Path) -> dict[str, Any]:
+    """Each WAV file, and all of them joined."""
+    found = {path.name: np.concatenate(list(AudioFile(path).blocks(RATE))) for path in sorted(folder.glob("*.wav"))}
+    return found | {"joined": np.concatenate(list(found.values()))[: 30 * RATE]}
+
+
+def listening(llm: LLM, audio: dict[str, Any], **options: Any) -> Contestant:
+    def run(case: Case) -> Run:
+        llm.reset()
+        started = clock()
+        heard = llm.transcribe(audio[str(case.prompt)], sampling_rate=RATE, language="en", **options)
+        s, seconds = heard.stats, clock() - started
+        return Run(heard.token_ids, s.prompt_tokens, s.steps, seconds - s.decode_seconds, s.decode_seconds)
+
+    return run
+
+
+class Stopwatch(transformers.StoppingCriteria):
+    """It is asked after each step."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:
+        self.times.append(clock())
+        self.tokens = input_ids[0].tolist()
+        return torch.zeros(1, dtype=torch.bool)
+
+
+def by_transformers(model: Any, read: Callable[[Case], Any], skip: int, **options: Any) -> Contestant:
+    def run(case: Case) -> Run:
+        started, watch = clock(), Stopwatch()
+        criteria = transformers.StoppingCriteriaList([watch])
+        model.generate(**read(case), stopping_criteria=criteria, num_beams=1, **options)
+        first, last = watch.times[0], watch.times[-1]
+        return Run(watch.tokens[skip:], 1, len(watch.times), first - started, last - first)
+
+    return run
+
+
+def translating(folder: str, checkpoint: Checkpoint, most: int) -> Contestant:
+    translator = ctranslate2.Translator(folder, compute_type="float32", intra_threads=usable_cores())
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    written = checkpoint.generation_config
+    forced = [written["forced_bos_token_id"]] if "forced_bos_token_id" in written else []
+
+    def run(case: Case) -> Run:
+        started, times = clock(), []
+        source = tokenizer.convert_ids_to_tokens(tokenizer.encode(case.prompt))
+        (result,) = translator.translate_batch(
+            [source],
+            [tokenizer.convert_ids_to_tokens(forced)] if forced else None,
+            beam_size=1,
+            max_input_length=0,
+            max_decoding_length=most,
+            min_decoding_length=max(written.get("min_length", 1) - 1, 0),
+            no_repeat_ngram_size=written.get("no_repeat_ngram_size", 0),
+            return_end_token=True,
+            callback=lambda step: times.append(clock()),
+        )
+        tokens = tokenizer.convert_tokens_to_ids(result.hypotheses[0])
+        return Run(tokens, len(source), len(tokens), times[0] - started, times[-1] - times[0])
+
+    return run
+
+
+def hearing(folder: str, checkpoint: Checkpoint, read: Callable[[Case], Any]) -> Contestant:
+    whisper = ctranslate2.models.Whisper(
+        folder, compute_type="float32", intra_threads=usable_cores()
+    )
+    names = ("startoftranscript", "en", "transcribe", "notimestamps")
+    prompt = [checkpoint.tokenizer.vocabulary[f"<|{name}|>"] for name in names]
+    end = checkpoint.generation_config["eos_token_id"]
+
+    def run(case: Case) -> Run:
+        """It reports no steps, so the time to its first token is that of a run that ends there."""
+        started = clock()
+        features = ctranslate2.StorageView.from_array(read(case)["input_features"].numpy())
+        encoded, after_encoder = whisper.encode(features), clock()
+        whisper.generate(encoded, [prompt], beam_size=1, max_length=len(prompt) + 1)
+        first = clock()
+        tokens = [*whisper.generate(encoded, [prompt], beam_size=1)[0].sequences_ids[0], end]
+        rest = clock() - first - (first - after_encoder)
+        return Run(tokens, len(prompt), len(tokens), first - started, rest)
+
+    return run
+
+
+def main() -> None:
+    parser = arguments(__doc__, limit=8)
+    parser.add_argument("task", help="a category of the prompts, or speech for a folder of clips")
+    parser.add_argument("--assistant", help="a draft for the assisted generation of transformers")
+    parser.add_argument("--draft", action="append", default=[], help="race this draft of ours too")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    args = parser.parse_args()
+    torch.set_num_threads(usable_cores())
+    transformers.logging.set_verbosity_error()
+    llm, checkpoint, speech = LLM(args.model), Checkpoint(args.model), args.task == "speech"
+    drafts = {"plain": "none", "auto": "auto", **{name: name.split(",") for name in args.draft}}
+
+    if speech:
+        audio = clips(args.prompts)
+        cases = [Case(name, name if name == "joined" else "clips", "") for name in audio]
+        runners = {n: listening(twin(llm), audio, draft=draft) for n, draft in drafts.items()}
+        options: dict[str, Any] = {"language": "en", "skip": 4}
+        head: Any = transformers.AutoModelForSpeechSeq2Seq
+
+        def read(case: Case) -> Any:
+            clip = audio[str(case.prompt)]
+            return checkpoint.extractor(clip, sampling_rate=RATE, return_tensors="pt")
+    else:
+        cases, most = text_cases(args, checkpoint), args.max_tokens
+        runners = {n: contestant(twin(llm), draft=d, max_tokens=most) for n, d in drafts.items()}
+        options, head = {"max_new_tokens": most, "skip": 1}, transformers.AutoModelForSeq2SeqLM
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+
+        def read(case: Case) -> Any:
+            return tokenizer(case.prompt, return_tensors="pt")
+
+    if not args.alone:
+        model = head.from_pretrained(args.model, dtype=torch.float32)
+        modes: dict[str, dict[str, Any]] = {"plain": {}}
+        if args.assistant:
+            modes["assisted"] = {"assistant_model": head.from_pretrained(args.assistant)}
+        if not speech:
+            modes["prompt lookup"] = {"prompt_lookup_num_tokens": 10}
+        for name, mode in modes.items():
+            runners[f"transformers {name}"] = by_transformers(model, read, **options, **mode)
+        with tempfile.TemporaryDirectory() as folder:
+            ctranslate2.converters.TransformersConverter(args.model).convert(folder, force=True)
+            runners["CTranslate2"] = (
+                hearing(folder, checkpoint, read) if speech else translating(folder, checkpoint, most)
+            )
+    list(race(runners, cases[:1]))  # The first passes touch fresh memory.
+    report(race(runners, cases), args.out)
+
+
+if __name__ == "__main__":
+    main()
