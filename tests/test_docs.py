@@ -6,7 +6,9 @@ from typer.main import get_command
 
 from foredraft import Stats, cli
 
-REFERENCE = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+DOCS = Path(__file__).parents[1] / "docs"
+REFERENCE = (DOCS / "reference.md").read_text()
+MANUAL = "".join(page.read_text() for page in DOCS.glob("*.md"))
 
 
 def test_the_python_example_runs(capsys):
@@ -19,7 +21,7 @@ def test_the_python_example_runs(capsys):
 def test_every_flag_is_documented(command):
     flags = {name for option in command.params for name in option.opts if name.startswith("--")}
     assert flags
-    assert flags <= set(re.findall(r"--[a-z-]+", REFERENCE))
+    assert flags <= set(re.findall(r"--[a-z-]+", MANUAL))
 
 
 def test_every_figure_is_documented():

@@ -3,6 +3,8 @@
 import io
 import logging
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
@@ -22,6 +24,9 @@ app = typer.Typer(
 )
 for command in (generate, chat, transcribe, bench):
     app.command()(command)
+for name in ("advise", "audit", "distill", "serve"):
+    if find_spec(f"{__name__}.{name}"):
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
 
 
 def main() -> None:
