@@ -36,7 +36,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(Plan, "__init__", inflated)
     monkeypatch.setattr(Plan, "load", loading)
     monkeypatch.setattr("foredraft.core.machine.free_memory", lambda: state.free)
-    monkeypatch.setattr("foredraft.api.models.sibling_of", lambda *arguments: state.sibling)
+    monkeypatch.setattr("foredraft.api.siblings.sibling_of", lambda *arguments: state.sibling)
     return state
 
 

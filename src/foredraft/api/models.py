@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from foredraft.api.pairs import Adapter, adapter_for
 from foredraft.api.runtimes import Plan, Runtimes, Setup
-from foredraft.api.siblings import sibling_of
+from foredraft.api.siblings import candidates
 from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, require_memory
@@ -24,9 +24,6 @@ SELF_DRAFTS = {"self:int4": "int4", "self:int8": "int8"}
 _KEYWORDS = ("auto", "none", *FREE_DRAFTERS, *SELF_DRAFTS)
 
 _HEADROOM = 200_000_000  # Bytes for scratch and the start of the caches.
-# A smaller model loses too much at four bits, and its passes are too quick to be worth drafting.
-_SELF_DRAFT_BYTES = 1_000_000_000
-_AUTO_MEMORY_SHARE = 0.35
 
 log = logging.getLogger("foredraft")
 
@@ -105,7 +102,7 @@ class Models:
         return name
 
     def _choose_models(self) -> tuple[str, ...]:
-        for name in self._candidates():
+        for name in candidates(self._plan, self._plan_for):
             try:
                 self._load_draft(name)
             except ForedraftError as error:
@@ -115,17 +112,6 @@ class Models:
             log.info("Drafting with %s, which adds %s.", name, in_units(plan.bytes or plan.size))
             return (name,)
         return ()
-
-    def _candidates(self) -> Iterator[str]:
-        size = self._plan.size
-        if sibling := sibling_of(self.checkpoint, size):
-            yield sibling
-        if (
-            self._plan.native_plan
-            and size >= _SELF_DRAFT_BYTES
-            and self._plan_for("self:int4").bytes <= _AUTO_MEMORY_SHARE * size
-        ):
-            yield "self:int4"
 
     def _load_draft(self, name: str) -> None:
         if name not in self.drafts:

@@ -1,5 +1,8 @@
-"""Small models that share a tokenizer with a family of large ones."""
+"""The draft models that `auto` tries: a small one of the target's family, or its own weights."""
 
+from collections.abc import Callable, Iterator
+
+from foredraft.api.runtimes import Plan
 from foredraft.hub.checkpoint import Checkpoint
 
 # By architecture and vocabulary size, so that fine-tunes and local folders are recognised too:
@@ -33,6 +36,21 @@ _PARAMETERS = {
     "openai/whisper-tiny.en": 30e6,
 }
 _LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
+# A smaller model loses too much at four bits, and its passes are too quick to be worth drafting.
+_SELF_DRAFT_BYTES = 1_000_000_000
+_AUTO_MEMORY_SHARE = 0.35
+
+
+def candidates(target: Plan, plan_for: Callable[[str], Plan]) -> Iterator[str]:
+    """Best first. `auto` takes the first that loads."""
+    if sibling := sibling_of(target.checkpoint, target.size):
+        yield sibling
+    if (
+        target.native_plan
+        and target.size >= _SELF_DRAFT_BYTES
+        and plan_for("self:int4").bytes <= _AUTO_MEMORY_SHARE * target.size
+    ):
+        yield "self:int4"
 
 
 def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:
