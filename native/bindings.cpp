@@ -133,7 +133,9 @@ NB_MODULE(_native, m) {
   nb::class_<Cache>(m, "Cache")
       .def("gather", &Cache::gather, Unlocked())
       .def("recall", &Cache::recall, Unlocked())
+      .def("prefix", &Cache::prefix, Unlocked())
       .def("release_after", &Cache::release_after, Unlocked())
+      .def_prop_ro("bytes", &Cache::bytes)
       .def_prop_ro("capacity", &Cache::capacity)
       .def_prop_ro("page_bytes", &Cache::page_bytes);
   nb::class_<Operation>(m, "Operation").def_ro("width", &Operation::width);

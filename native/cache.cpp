@@ -67,6 +67,19 @@ void Cache::recall(std::shared_ptr<const Cache> source, int slots) {
   source_slots_ = slots;
 }
 
+std::shared_ptr<Cache> Cache::prefix(int slots) const {
+  std::lock_guard lock(runtime_->busy);
+  require(slots >= 0 && slots <= capacity(), "a cache lacks that many slots");
+  auto copy = std::make_shared<Cache>(runtime_, format_, layers_);
+  copy->source_ = source_;
+  copy->source_slots_ = source_slots_;
+  copy->reserve(slots);
+  runtime_->pool.run(divide_up(slots, kPageSlots), [&](int page, int) {
+    std::memcpy(copy->addresses_[page], addresses_[page], page_bytes());
+  });
+  return copy;
+}
+
 void Cache::gather(int first, const std::vector<int>& sources) {
   std::lock_guard lock(runtime_->busy);
   require(first >= 0, "a slot cannot be negative");

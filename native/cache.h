@@ -29,6 +29,8 @@ class Cache {
   void gather(int first, const std::vector<int>& sources);
   // Names the keys and values of an encoded source, in the first `slots` of another cache.
   void recall(std::shared_ptr<const Cache> source, int slots);
+  // A cache of its own with the first `slots` of this one, and the same source.
+  std::shared_ptr<Cache> prefix(int slots) const;
 
   const std::shared_ptr<const Cache>& source() const { return source_; }
   int source_slots() const { return source_slots_; }
@@ -37,6 +39,7 @@ class Cache {
   const std::vector<LayerShape>& layers() const { return layers_; }
   int capacity() const { return static_cast<int>(pages_.size()) * kPageSlots; }
   size_t page_bytes() const { return offsets_.back(); }
+  size_t bytes() const { return pages_.size() * page_bytes() + (source_ ? source_->bytes() : 0); }
 
  private:
   size_t head_bytes(int dim) const;

@@ -59,6 +59,11 @@ def subject(request, load, checkpoint):
             cache.commit(range(len(tokens)))
         return cache
 
+    def prefix(cache, length):
+        copy = cache.prefix(length)
+        sources[id(copy)] = sources[id(cache)]
+        return copy
+
     def check(logits, cache, branch):
         """The logits are those of the last tokens of the cache's text and the branch."""
         ids, source = torch.tensor([[*cache.tokens, *branch]]), sources[id(cache)]
@@ -71,7 +76,7 @@ def subject(request, load, checkpoint):
         expected = output.logits[0, -len(logits) :].numpy()
         np.testing.assert_allclose(on_host(logits), expected, atol=2e-3 * expected.std(), rtol=0)
 
-    return SimpleNamespace(model=model, start=start, check=check)
+    return SimpleNamespace(model=model, start=start, prefix=prefix, check=check)
 
 
 @pytest.fixture
@@ -108,6 +113,23 @@ def test_truncated_cache_keeps_nothing_of_what_was_cut(subject, length):
     cache.truncate(length)
     assert (cache.tokens, cache.pending) == (text(30)[:length], 0)
     subject.check(subject.model.forward([chain(cache, [7], 1)]), cache, [7])
+
+
+@pytest.mark.parametrize("length", [0, 3, 65, 99])
+def test_prefix_and_its_original_go_on_without_each_other(subject, length):
+    model, cache = subject.model, subject.start(text(70))
+    model.forward([chain(cache, [1, 2], 0)])
+    copy = subject.prefix(cache, length)
+    assert (copy.tokens, copy.pending, cache.pending) == (text(70)[:length], 0, 2)
+    logits = model.forward([chain(copy, [7, 8], 2), Segment(cache, [3], [1], 1)])
+    subject.check(logits[:2], copy, [7, 8])
+    subject.check(logits[2:], cache, [1, 2, 3])
+
+
+def test_bytes_cover_the_keys_and_values_of_a_longer_text(subject):
+    short, long = subject.start([5]), subject.start(text(150))
+    assert long.bytes - short.bytes >= 80 * 2 * 2 * 24 * 4  # Tokens, layers, two of width, float32.
+    assert short.bytes > 0
 
 
 def test_segments_of_one_pass_do_not_see_each_other(subject):

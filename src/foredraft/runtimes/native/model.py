@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from foredraft import _native
 from foredraft.core.contracts import Segment, Shape, Source
@@ -20,6 +21,18 @@ class NativeCache(SlotCache):
         super().__init__()
         self.slots = slots
 
+    @property
+    def bytes(self) -> int:
+        return self.slots.bytes
+
+    def prefix(self, length: int) -> Self:
+        """A cache of its own on the same source, with that much of the text and nothing pending."""
+        tokens = self.tokens[: max(length, 0)]
+        _check_growth(self.slots, len(tokens), held=0)
+        copy = type(self)(self.slots.prefix(len(tokens)))
+        copy.tokens = tokens
+        return copy
+
     def _gather(self, first: int, sources: list[int]) -> None:
         self.slots.gather(first, sources)
 
@@ -36,7 +49,7 @@ class Reader:
 
     def attach(self, rows: Rows, cache: _native.Cache, cache_format: _native.Format) -> None:
         memory = self.bridge.new_cache(cache_format)
-        _check_growth(memory, len(rows))
+        _check_growth(memory, len(rows), held=0)
         self.bridge.forward([whole(memory, [0] * len(rows), outputs=False)], (), given=rows)
         cache.recall(memory, len(rows))
 
@@ -82,7 +95,7 @@ class NativeModel:
             if len(segment.parents) != len(segment.tokens):
                 raise ValueError("A segment needs one parent for each token.")
             parents = [*cache.pending_parents, *segment.parents]
-            _check_growth(cache.slots, cache.length + len(parents))
+            _check_growth(cache.slots, cache.length + len(parents), cache.slots.capacity)
             caches.append(cache)
             fields.append((cache.slots, cache.length, parents, segment.tokens, segment.outputs))
         logits = self.program.forward(fields, groups)
@@ -91,8 +104,8 @@ class NativeModel:
         return logits
 
 
-def _check_growth(cache: _native.Cache, slots: int) -> None:
-    growth = -((cache.capacity - slots) // _native.PAGE_SLOTS) * cache.page_bytes
+def _check_growth(cache: _native.Cache, slots: int, held: int) -> None:
+    growth = -((held - slots) // _native.PAGE_SLOTS) * cache.page_bytes
     if growth >= _CHECKED_GROWTH:
         require_memory(
             growth,

@@ -1,6 +1,6 @@
 """Keys and values, written by slot, so that a rollback is a number."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,20 @@ class TorchCache(SlotCache):
     @property
     def used(self) -> int:
         return self.length + self.pending
+
+    @property
+    def bytes(self) -> int:
+        own = sum(buffer.nbytes for buffer in self.buffers.values())
+        return own + (self.encoding.bytes if self.encoding else 0)
+
+    def prefix(self, length: int) -> Self:
+        """A cache of its own on the same source, with that much of the text and nothing pending."""
+        copy, tokens = type(self)(self.encoding), self.tokens[: max(length, 0)]
+        with torch.inference_mode():
+            for key, buffer in self.buffers.items():
+                copy.write(key, buffer[:, :, : len(tokens)])
+        copy.tokens = tokens
+        return copy
 
     def write(self, key: tuple[int, int], states: Tensor) -> Tensor:
         """Put a pass's states after the used slots, and give all the slots up to their end."""

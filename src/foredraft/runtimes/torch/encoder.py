@@ -45,6 +45,12 @@ class Encoding:
     # Of the last batch that it led, with the marks of the members.
     led: tuple[list[object], Crossing] | None = None
 
+    @property
+    def bytes(self) -> int:
+        layers = self.led[1].cache.layers if self.led else []
+        states = [each for layer in layers for each in (layer.keys, layer.values)]
+        return sum(each.nbytes for each in (self.hidden, *states) if each is not None)
+
 
 def crossing(encodings: Sequence[Encoding]) -> Crossing:
     """Kept from pass to pass for as long as the batch has the same members."""
