@@ -16,10 +16,8 @@ from typing import Any
 from harness import DEFAULT_DRAFT, arguments, cases_of, report
 
 from foredraft import LLM, Piece
-from foredraft.control.controller import Controller
 from foredraft.core.contracts import Segment
 from foredraft.drafters import automaton
-from foredraft.engine.loop import Engine
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.workbench.bench import Run, Trial
 from foredraft.workbench.prompt_files import Case
@@ -44,8 +42,7 @@ SUITES: dict[str, dict[str, dict[str, Any]]] = {
 def twin(llm: LLM) -> LLM:
     """The same weights, with caches and a controller of its own."""
     other = copy.copy(llm)
-    other._runner = copy.copy(llm._runner)
-    other._runner.engine = Engine(llm._runner.engine.model, Controller())
+    other._runner = llm._runner.twin()
     return other
 
 
@@ -90,8 +87,7 @@ def long_text(cases: Sequence[Case]) -> Case:
 
 def time_passes(llm: LLM) -> None:
     """On the cache that the last answer left, cut shorter and shorter."""
-    assert llm._runner.idle is not None
-    cache = llm._runner.idle.cache
+    cache = llm._runner.slots.idle[-1].cache
     for length in (cache.length, cache.length // 2, cache.length // 10):
         times: dict[int, list[float]] = {1: [], 8: []}
         for rows in [1, 8] * 7:

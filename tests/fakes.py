@@ -12,6 +12,7 @@ from foredraft.drafters.chain import ChainDrafter
 from foredraft.drafters.model import ModelSource, Team
 from foredraft.drafters.source import Scene
 from foredraft.drafters.tree import TreeDrafter
+from foredraft.engine.answer import Answer
 from foredraft.engine.loop import Engine
 from foredraft.engine.request import Request
 from foredraft.engine.tally import Tally
@@ -19,6 +20,7 @@ from foredraft.engine.transcript import Transcript
 from foredraft.verifiers import RULES
 
 GREEDY = Sampling()
+MATCH = RULES["match"]()
 
 
 class Clock:
@@ -199,29 +201,28 @@ def start(
     drafter=None,
     *,
     sampling=GREEDY,
-    rule=RULES["match"],
+    rule=MATCH,
     stops=(),
     ends=(),
     decode=decode_bytes,
 ):
     model, controller = engine.model, engine.controller
     sampler = Sampler(sampling, list(prompt), model.vocabulary)
+    tally = Tally(len(prompt), 0, controller.clock())
+    max_length = min(len(prompt) + count, model.context)
     return Request(
         sampler,
         model.open(),
         drafter and drafter(Scene(sampler, rule.coupled), controller),
         rule,
-        Transcript(decode, stops),
-        Tally(len(prompt), 0, controller.clock()),
-        ends,
-        max_length=min(len(prompt) + count, model.context),
+        Answer(sampler.text, Transcript(decode, stops), tally, ends, max_length),
     )
 
 
 def finish(engine, request):
-    while request.result is None:
+    while request.answer.result is None:
         engine.step([request])
-    return request.result
+    return request.answer.result
 
 
 def generate(model, *arguments, **options):

@@ -55,7 +55,7 @@ def test_distilgpt2_drafts_for_gpt2():
 
 def test_a_result_has_the_published_fields(llm):
     result = json.loads(json.dumps(llm.generate([1, 2, 3], max_tokens=5).to_dict()))
-    assert set(result) == {"text", "token_ids", "finish_reason", "stats"}
+    assert set(result) == {"text", "token_ids", "finish_reason", "stats", "exact", "logprobs"}
     assert (result["stats"]["prompt_tokens"], result["stats"]["new_tokens"]) == (3, 5)
     assert set(result["stats"]) >= {
         *("steps", "drafted", "accepted", "acceptance_rate", "tokens_per_step"),
@@ -124,7 +124,7 @@ def test_abandoned_streams_free_their_caches(llm, passes):
     assert not caches
 
 
-@pytest.mark.parametrize("where", ["core.sampling.Sampler.draw", "engine.request.Request.accept"])
+@pytest.mark.parametrize("where", ["core.sampling.Sampler.draw", "engine.answer.Answer.add"])
 def test_a_step_cut_short_leaves_the_model_sound(llm, target, monkeypatch, where):
     def interrupt(*arguments):
         raise KeyboardInterrupt

@@ -189,7 +189,7 @@ def test_many_requests_at_once_are_no_slower_than_plain_decoding():
         machine = Machine(script := invented(200), knee=4)
         levels = [[("draft", machine.model(guessing(script, lambda i: 0.6), 0.1))]] * drafted
         requests = [machine.start(*levels) for _ in range(8)]
-        while unfinished := [request for request in requests if request.result is None]:
+        while unfinished := [request for request in requests if request.answer.result is None]:
             machine.engine.step(unfinished)
         return machine.clock()
 

@@ -21,7 +21,7 @@ def pair(draft_logits=LOGITS, **options):
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, PROMPT * 200], ids=["short", "long"])
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("rule", [rule() for rule in RULES.values() if rule.exact], ids=str)
 @pytest.mark.parametrize("sampling", [Sampling(), SEEDED], ids=["greedy", "seeded"])
 def test_a_copy_of_the_target_is_always_right_and_reads_each_token_once(sampling, rule, prompt):
     target, draft = pair()

@@ -39,10 +39,10 @@ def trees(draw):
 
 def finish_checking_the_cache(engine, request):
     engine.step([request])
-    while request.result is None:
+    while request.answer.result is None:
         assert (request.cache.tokens, request.cache.pending) == (request.text[:-1], 0)
         engine.step([request])
-    return request.result
+    return request.answer.result
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
@@ -61,7 +61,7 @@ def test_a_rejection_anywhere_leaves_tokens_and_cache_as_in_plain_decoding(sampl
 def test_greedy_rejection_sampling_is_plain_decoding(right):
     expected, engine = plain(LOGITS, PROMPT, 40), engine_for(FakeModel(LOGITS))
     drafter = knowing(PROMPT + expected, 4, right, vocabulary=16)
-    request = start(engine, PROMPT, 40, drafter, rule=RULES["rejection"])
+    request = start(engine, PROMPT, 40, drafter, rule=RULES["rejection"]())
     assert finish_checking_the_cache(engine, request).token_ids == expected
 
 
@@ -95,9 +95,9 @@ def test_requests_that_share_passes_keep_their_own_tokens():
         expected.append(plain(LOGITS, prompt, 20 + seed, sampling))
         drafter = knowing(prompt + expected[-1], 3, seed, vocabulary=16) if seed else None
         running.append(start(engine, prompt, 20 + seed, drafter, sampling=sampling))
-    while unfinished := [request for request in running if request.result is None]:
+    while unfinished := [request for request in running if request.answer.result is None]:
         engine.step(unfinished)
-    assert [request.result.token_ids for request in running] == expected
+    assert [request.answer.result.token_ids for request in running] == expected
     assert len(engine.model.passes) == 20
 
 
@@ -113,7 +113,7 @@ def test_drafting_never_delays_the_first_token():
     engine = engine_for(FakeModel(LOGITS))
     request = start(engine, PROMPT, 9, scripted(lambda text: pytest.fail("asked too early")))
     engine.step([request])
-    assert len(request.pieces) == 1
+    assert len(request.answer.pieces) == 1
 
 
 def test_drafts_shrink_at_the_end_of_the_context():

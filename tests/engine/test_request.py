@@ -20,7 +20,7 @@ def say(request):
         engine = engine_for(FakeModel(reciting(script)))
         drafter = request.param and knowing(script, *request.param)
         started = start(engine, PROMPT, count, drafter, ends={END, OTHER_END}, **options)
-        result, pieces = finish(engine, started), started.pieces
+        result, pieces = finish(engine, started), started.answer.pieces
         assert "".join(piece.text for piece in pieces) == result.text
         assert [piece.token_id for piece in pieces] == result.token_ids
         assert [piece.result for piece in pieces] == [*[None] * (len(pieces) - 1), result]
@@ -83,7 +83,7 @@ def test_characters_that_span_tokens_and_blocks_arrive_whole(say):
 def test_each_piece_says_where_it_came_from(right, origins):
     engine = engine_for(FakeModel(reciting(b"0abcdef")))
     finish(engine, request := start(engine, PROMPT, 6, knowing(b"0abcdef", 2, right)))
-    assert [piece.origin for piece in request.pieces] == origins.split()
+    assert [piece.origin for piece in request.answer.pieces] == origins.split()
 
 
 def test_the_prompt_holds_no_reason_to_stop():

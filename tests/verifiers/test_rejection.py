@@ -98,7 +98,7 @@ def error_of_the_engine(rule, levels, gamma, sampling=FILTERED):
         request = start(engine, PROMPT, 4, drafter, sampling=sampling, rule=rule)
         request.sampler.dice = dice
         runs.append(finish(engine, request).stats)
-        return tuple(request.result.token_ids)
+        return tuple(request.answer.result.token_ids)
 
     return distance(exact_distribution(decode), target_distribution(sampling, 4)), runs
 

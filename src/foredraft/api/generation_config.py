@@ -9,16 +9,26 @@ from typing import Any
 
 from foredraft.api.options import checked
 from foredraft.api.prompts import Encoded
-from foredraft.core.constraints import Constraint, bias, force, no_repeat, suppress
+from foredraft.core.constraints import (
+    Constraint,
+    bias,
+    discourage,
+    force,
+    no_repeat,
+    shift,
+    suppress,
+)
 from foredraft.core.errors import InputError, ModelError, gist, shown
 from foredraft.core.sampling import Sampling
+from foredraft.engine.beams import Beaming
 from foredraft.hub.checkpoint import Checkpoint
 
 _CUTS = ("top_k", "top_p", "min_p")
 _FILTERS = (*_CUTS, "repetition_penalty")
+_BEAM_SETTINGS = ("length_penalty", "early_stopping")
 # Settings that would change the text, with the value at which they do not.
 _UNAPPLIED = {
-    "num_beams": 1,
+    "num_beam_groups": 1,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
@@ -35,6 +45,7 @@ log = logging.getLogger("foredraft")
 @dataclass(frozen=True)
 class Settings:
     sampling: Sampling
+    beaming: Beaming
     constraints: list[Constraint]
     stop: tuple[str, ...]
     max_length: int  # Of prompt and output together.
@@ -61,6 +72,8 @@ class Defaults:
     def _read(self, written: Mapping[str, Any], checkpoint: Checkpoint) -> None:
         options = {name: written.get(name) for name in (*_FILTERS, "no_repeat_ngram_size")}
         options["stop"] = written.get("stop_strings")
+        options["beams"] = written.get("num_beams")
+        options |= {name: written.get(name) for name in _BEAM_SETTINGS}
         options["min_tokens"] = written.get("min_new_tokens")
         options["temperature"] = written.get("temperature", 1.0) if written.get("do_sample") else 0
         self._max_length = None
@@ -89,15 +102,40 @@ class Defaults:
                 biases.append((ids, -math.inf))
         self._biases = [(ids, amount) for ids, amount in biases if ids]
 
-    def settings(self, options: Mapping[str, Any], prompt: Encoded, context: int) -> Settings:
+    def beams(self, options: Mapping[str, Any], verify: object) -> int:
+        """The config's, unless the request asks for something that beams cannot do."""
+        asked = options.get("beams")
+        obstacle = "a temperature above 0" if options.get("temperature") else None
+        obstacle = obstacle if verify == "match" else f"the rule {verify}"
+        if asked and asked > 1 and obstacle:
+            raise InputError(
+                f"Beam search keeps the likeliest texts, which has no meaning with {obstacle}. "
+                "Leave one of the two out.",
+                option="beams",
+            )
+        samples = options.get("temperature", self._options["temperature"])
+        beams: int = asked or (1 if obstacle or samples else self._options.get("beams", 1))
+        if beams == 1 and (idle := [name for name in _BEAM_SETTINGS if name in options]):
+            raise InputError(
+                f"{idle[0]} is a setting of beam search. Set beams to 2 or more, or leave it out.",
+                option=idle[0],
+            )
+        return beams
+
+    def settings(
+        self, options: Mapping[str, Any], prompt: Encoded, context: int, beams: int, choice: int
+    ) -> Settings:
         merged = {"seed": secrets.randbits(64), **self._options, **options}
+        if beams > 1:
+            merged["temperature"] = 0
         self._point_out_idle_filters(options, merged["temperature"])
         sampling = {key: merged[key] for key in (*_FILTERS, "temperature", "seed") if key in merged}
         start = len(prompt.tokens)
         end = start + merged["max_tokens"] if "max_tokens" in merged else self._max_length
         end = max(min(end or context, context), start + 1)
         return Settings(
-            Sampling(**sampling),
+            Sampling(**sampling, choice=choice),
+            Beaming(beams, **{name: merged[name] for name in _BEAM_SETTINGS if name in merged}),
             [*self._constraints(merged, prompt, end), *prompt.constraints],
             merged.get("stop", ()),
             end,
@@ -111,6 +149,12 @@ class Defaults:
         start = len(prompt.tokens)
         if self._biases:
             yield bias(self._biases)
+        if amounts := options.get("logit_bias"):
+            yield shift(amounts)
+        if any(
+            penalties := [options.get(f"{kind}_penalty", 0) for kind in ("presence", "frequency")]
+        ):
+            yield discourage(start, *penalties)
         if size := options.get("no_repeat_ngram_size"):
             yield no_repeat(size)
         if self._unquoted:
@@ -140,7 +184,9 @@ class Defaults:
 
 
 def _ids(key: str, value: object) -> list[int]:
-    ids = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    ids: list[Any] = (
+        list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    )
     if not all(isinstance(token, int) and token >= 0 for token in ids):
         raise InputError(f"{key} must be token ids, not {shown(value)}")
     return ids

@@ -6,14 +6,17 @@ from typing import Any, Unpack, overload
 
 from numpy.typing import ArrayLike
 
+from foredraft.api.generation_config import Defaults
+from foredraft.api.method import Gamma, Method
 from foredraft.api.models import Models
-from foredraft.api.options import Gamma, Method, Name, Names, RequestOptions, checked
+from foredraft.api.options import Names, RequestOptions, checked, flag, number
 from foredraft.api.prompts import Prompt
-from foredraft.api.runner import Runner
+from foredraft.api.runner import Runner, Sharing
 from foredraft.api.runtimes import Runtimes, Setup
-from foredraft.api.teams import require_sound
+from foredraft.core.contracts import Verifier
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError, shown
+from foredraft.core.machine import usable_cores
 from foredraft.core.results import Piece, Result
 from foredraft.core.transcription import Transcription
 from foredraft.hub.checkpoint import Checkpoint
@@ -26,12 +29,18 @@ class LLM:
 
     def __init__(
         self,
-        model: Name = DEFAULT_MODEL,
+        model: str | os.PathLike[str] | Module = DEFAULT_MODEL,
         *,
         draft: Names = "auto",
         subdraft: Names = (),
         gamma: Gamma = "auto",
-        verify: str = "match",
+        verify: str | Verifier = "match",
+        lenience: float | None = None,
+        threshold: float | None = None,
+        threshold_of: str | None = None,
+        fallback: float | None = None,
+        rollback: float | None = None,
+        overlap: bool = False,
         weights: str = "stored",
         runtime: str = "auto",
         device: str | None = None,
@@ -40,6 +49,9 @@ class LLM:
         draft_runtime: str = "auto",
         draft_device: str | None = None,
         threads: int | None = None,
+        max_batch: int = 32,
+        prefix_cache_mb: float | None = None,
+        share_drafts: bool = False,
         tokenizer: Any = None,
         trust_remote_code: bool = False,
         progress: bool = False,
@@ -48,15 +60,28 @@ class LLM:
             raise InputError(
                 f"model must be a Hub id or a folder, or a loaded model, not {shown(model)}."
             )
-        if not isinstance(trust_remote_code, bool):
-            raise InputError(
-                f"trust_remote_code must be True or False, not {shown(trust_remote_code)}."
-            )
-        given = {"draft": draft, "subdraft": subdraft, "gamma": gamma, "verify": verify}
-        method = Method().updated(checked(given))
-        require_sound(method)
+        flag("trust_remote_code", trust_remote_code)
+        given: dict[str, Any] = {
+            "draft": draft,
+            "subdraft": subdraft,
+            "gamma": gamma,
+            "verify": verify,
+        }
+        given |= {"lenience": lenience, "threshold": threshold, "threshold_of": threshold_of}
+        method = Method().updated(checked(given | {"fallback": fallback, "rollback": rollback}))
+        sharing = Sharing(
+            number("max_batch", max_batch),
+            None
+            if prefix_cache_mb is None
+            else int(1e6 * number("prefix_cache_mb", prefix_cache_mb)),
+            flag("share_drafts", share_drafts),
+        )
         setup = Setup(runtime, weights, device, dtype, device_map).check()
         draft_setup = Setup(draft_runtime, device=draft_device).check("draft_")
+        overlapping = None
+        if flag("overlap", overlap):
+            apart = any(str(each.device or "cpu") != "cpu" for each in (setup, draft_setup))
+            threads, overlapping = _split_threads(threads, apart)
         runtimes = Runtimes(threads)
 
         if isinstance(model, Module):
@@ -65,9 +90,14 @@ class LLM:
             checkpoint = Checkpoint(os.fspath(model), progress, trust_remote_code)
         else:
             raise InputError("tokenizer goes with a loaded model. A checkpoint has its own.")
-        self._vet(checkpoint)
-        models = Models(checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code)
-        self._runner = Runner(models, method)
+        defaults = Defaults(checkpoint)
+        self._vet(checkpoint, defaults)
+        models = Models(
+            checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code, overlapping
+        )
+        checkpoint.tokenizer  # noqa: B018  A missing one is found before the weights are read.
+        models.load_target(models.vet(method))
+        self._runner = Runner(models, method, defaults, sharing)
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -138,8 +168,15 @@ class LLM:
         return transcriber.result()
 
     def reset(self) -> None:
-        """Forget the last text, and free its caches."""
-        self._runner.idle = None
+        """Forget the texts of finished requests, and free their caches."""
+        self._runner.forget()
 
-    def _vet(self, checkpoint: Checkpoint) -> None:
+    def _vet(self, checkpoint: Checkpoint, defaults: Defaults) -> None:
         """Where a caller that knows the task can refuse a model before its weights are fetched."""
+
+
+def _split_threads(threads: int | None, apart: bool) -> tuple[int, Runtimes]:
+    """The target's threads, and the drafts' runtimes. Models on two devices need not share."""
+    total: int = usable_cores() if threads is None else number("threads", threads)
+    share = max(total // 4, 1)
+    return (total, Runtimes(total)) if apart else (max(total - share, 1), Runtimes(share))

@@ -1,18 +1,23 @@
 """Loads the target, and the models that draft for it."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeGuard
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from foredraft.api.method import SKIP, Drafting, Method, is_skipping
+from foredraft.api.method import is_model as is_model
 from foredraft.api.pairs import Adapter, adapter_for
 from foredraft.api.runtimes import Plan, Runtimes, Setup
 from foredraft.api.siblings import candidates
+from foredraft.api.skip_sets import Skippable, read_set, usual_set
 from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, require_memory
@@ -21,8 +26,9 @@ from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
 
 SELF_DRAFTS = {"self:int4": "int4", "self:int8": "int8"}
-_KEYWORDS = ("auto", "none", *FREE_DRAFTERS, *SELF_DRAFTS)
+_KEYWORDS = ("auto", "none", *FREE_DRAFTERS, *SELF_DRAFTS, SKIP)
 
+_LAST_RESORT = "self:int4"  # For a method that needs a draft model, where `auto` would take none.
 _HEADROOM = 200_000_000  # Bytes for scratch and the start of the caches.
 
 log = logging.getLogger("foredraft")
@@ -37,22 +43,43 @@ class Models:
         draft_setup: Setup,
         progress: bool = False,
         trust_remote_code: bool = False,
+        overlapping: Runtimes | None = None,
     ) -> None:
+        """Drafts that work while the target verifies need the threads of `overlapping`."""
+        self.overlap = overlapping is not None
+        self._draft_runtimes = overlapping or runtimes
         self.checkpoint = checkpoint
         self.drafts: dict[str, Model] = {}
         self._runtimes, self._setup, self._draft_setup = runtimes, setup, draft_setup
         self._progress, self._trusting = progress, trust_remote_code
         self._plans: dict[str, Plan] = {}
         self._adapters: dict[str, Adapter] = {}
-        self._given: dict[str, Module] = {}  # Loaded drafts, by the names made for them.
+        self._given: dict[str, Module | Model] = {}  # Loaded drafts, by the names made for them.
+        self._skip_sets: dict[str, list[int] | None] = {}
         self._auto: tuple[str, ...] | None = None
 
     @cached_property
     def _plan(self) -> Plan:
         return self._runtimes.plan(self.checkpoint, self._setup)
 
-    def load_target(self, drafters: Sequence[str | Module] = ()) -> Model:
+    def vet(self, method: Method) -> tuple[Drafting, ...]:
+        """The drafters to load with the target, if the method can work with this model."""
+        drafters = method.draft + method.subdraft
+        alone = not any(map(is_model, method.draft))
+        if alone and "auto" in drafters and self._needs_model(method):
+            drafters += () if any(candidates(self._plan, self._plan_for)) else (_LAST_RESORT,)
+        elif alone and self.overlap:
+            raise InputError(
+                "overlap lets a draft model work while the target verifies, but draft names none. "
+                "Set draft to a model or to self:int4, or leave overlap out."
+            )
+        return drafters
+
+    def load_target(self, drafters: Sequence[Drafting] = ()) -> Model:
         """Refuses before reading any weights if the named drafters cannot be had as well."""
+        for name in filter(is_skipping, drafters):
+            self._skip_set(self._name(name))
+        drafters = [each for each in drafters if not is_skipping(each) and not _is_ready(each)]
         if self._plan.bytes:
             cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
             require_memory(self._plan.bytes + _HEADROOM, self.checkpoint.name, cure)
@@ -62,13 +89,20 @@ class Models:
                 f"{self.checkpoint.name} with {', '.join(names)}",
                 "Free some memory, or let draft be auto.",
             )
-        self._target = self._load(self._plan, self.checkpoint.name)
-        return self._target
+        self.target = self._load(self._plan, self.checkpoint.name)
+        return self.target
 
-    def resolve(self, drafters: Sequence[str | Module]) -> tuple[str, ...]:
+    def drafters(self, method: Method) -> tuple[str, ...]:
+        """The target's own, with their models loaded."""
+        names = self.resolve(method.draft)
+        if "auto" in method.draft and self._needs_model(method) and not any(map(is_model, names)):
+            return self.resolve([*names, _LAST_RESORT])
+        return names
+
+    def resolve(self, drafters: Sequence[Drafting]) -> tuple[str, ...]:
         """The drafters that the names stand for, with their models loaded."""
         resolved: list[str] = []
-        if self._target.shape == "plain":  # Its runtime has said why.
+        if self.target.shape == "plain":  # Its runtime has said why.
             return ()
         for name in map(self._name, drafters):
             if name == "auto":
@@ -83,7 +117,16 @@ class Models:
 
     def borrows(self, name: str) -> bool:
         """Whether a draft reads the target's cache, and so needs none of its own."""
-        return name in SELF_DRAFTS and self._plan.native_plan is not None
+        copied = name in SELF_DRAFTS and self._plan.native_plan is not None
+        return is_skipping(name) or (copied and not self.overlap)
+
+    def skippable(self) -> Skippable:
+        if not isinstance(self.target, Skippable) or not self.target.sublayers:
+            raise InputError(
+                f"The layers of {self.checkpoint.name} are not laid out in a way that {SKIP} "
+                "knows. Draft with a smaller model, or let draft be auto."
+            )
+        return self.target
 
     def can_read(self, name: str, source: Source | None) -> bool:
         """Whether a draft's encoder has room for the source."""
@@ -91,15 +134,37 @@ class Models:
             return True
         return len(source.tokens) <= self._plans[name].checkpoint.source_limit
 
-    def _name(self, drafter: str | Module) -> str:
+    def _needs_model(self, method: Method) -> bool:
+        return self.overlap or method.lossy
+
+    def _name(self, drafter: Drafting) -> str:
         if isinstance(drafter, str):
             return drafter
         if name := next((name for name, known in self._given.items() if known is drafter), None):
             return name
-        name = f"{LoadedCheckpoint(drafter).name} (loaded)"
-        name += f" {len(self._given) + 1}" if name in self._given else ""
+        name = type(drafter).__name__ if _is_ready(drafter) else LoadedCheckpoint(drafter).name
+        name += (
+            f" (loaded) {len(self._given) + 1}"
+            if f"{name} (loaded)" in self._given
+            else " (loaded)"
+        )
         self._given[name] = drafter
+        if _is_ready(drafter):
+            self.drafts[name] = drafter
         return name
+
+    def _skip_set(self, name: str) -> list[int] | None:
+        if self.overlap:
+            raise InputError(
+                f"{SKIP} runs on the target's own threads and cache, so it cannot overlap with it. "
+                "Draft with self:int4 or a smaller model, or leave overlap out."
+            )
+        if name not in self._skip_sets:
+            _, named, path = name.partition("=")
+            self._skip_sets[name] = (
+                read_set(Path(os.path.expanduser(path)), self.checkpoint) if named else None
+            )
+        return self._skip_sets[name]
 
     def _choose_models(self) -> tuple[str, ...]:
         for name in candidates(self._plan, self._plan_for):
@@ -114,7 +179,12 @@ class Models:
         return ()
 
     def _load_draft(self, name: str) -> None:
-        if name not in self.drafts:
+        if name not in self.drafts and is_skipping(name):
+            skipped, target = self._skip_set(name), self.skippable()
+            self.drafts[name] = target.without(
+                usual_set(target.sublayers) if skipped is None else skipped
+            )
+        elif name not in self.drafts:
             plan = self._plan_for(name)
             cure = "Free some memory, or draft with lookup and recycle."
             require_memory(plan.bytes + _HEADROOM, f"The draft {name}", cure)
@@ -125,7 +195,7 @@ class Models:
                     "guess. Pick a draft that has only attention layers."
                 )
             adapt = self._adapters.get(name)
-            self.drafts[name] = adapt(model, self._target.vocabulary) if adapt else model
+            self.drafts[name] = adapt(model, self.target.vocabulary) if adapt else model
 
     def _plan_for(self, name: str) -> Plan:
         if name not in self._plans:
@@ -134,12 +204,14 @@ class Models:
             else:
                 draft = self._draft_checkpoint(name)
                 self._adapters[name] = adapter_for(draft, self.checkpoint)
-                self._plans[name] = self._runtimes.plan(draft, self._placed(draft), self._plan)
+                self._plans[name] = self._draft_runtimes.plan(
+                    draft, self._placed(draft), self._plan
+                )
         return self._plans[name]
 
     def _self_plan(self, name: str) -> Plan:
         try:
-            return self._runtimes.plan(
+            return self._draft_runtimes.plan(
                 self.checkpoint, Setup("native", SELF_DRAFTS[name]), self._plan
             )
         except ForedraftError as error:
@@ -175,8 +247,9 @@ class Models:
             return plan.load(lambda size: bar.advance(task, size))
 
 
-def is_model(drafter: str | Module) -> bool:
-    return drafter not in ("auto", "none", *FREE_DRAFTERS)
+def _is_ready(drafter: Drafting) -> TypeGuard[Model]:
+    """Whether it is a user's own runtime, which needs no loading."""
+    return not isinstance(drafter, str | Module)
 
 
 @contextmanager

@@ -1,20 +1,23 @@
 """Options are checked here, once, where they enter."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
+from foredraft.api.method import Drafting, Gamma
+from foredraft.api.method import Method as Method
+from foredraft.api.response_format import checked_format
+from foredraft.core.contracts import Verifier
 from foredraft.core.errors import InputError, require_one_of, shown
-from foredraft.hub.loaded import Module
+from foredraft.drafters.custom import MakeDrafter
 from foredraft.verifiers import RULES
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_DRAFTERS = 64, 1024, 16
 
-Name = str | os.PathLike[str] | Module
-Names = Name | Sequence[Name]
-Gamma = int | Literal["auto"]
+Name = Drafting | os.PathLike[str]
+Names = Name | Sequence[Name] | MakeDrafter
 
 
 class RequestOptions(TypedDict, total=False):
@@ -27,14 +30,27 @@ class RequestOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
     no_repeat_ngram_size: int | None
+    logit_bias: Mapping[int, float] | None
+    response_format: Mapping[str, Any] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    logprobs: int | None
+    beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
     prediction: str | None
     draft: Names | None
     subdraft: Names | None
     gamma: Gamma | None
-    verify: str | None
+    verify: str | Verifier | None
+    lenience: float | None
+    threshold: float | None
+    threshold_of: str | None
+    fallback: float | None
+    rollback: float | None
 
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -48,33 +64,35 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "repetition_penalty": (Real, lambda x: 0.01 <= x <= 100, "a number from 0.01 to 100"),
     "seed": (Integral, lambda x: 0 <= x < 2**64, "a whole number from 0 to 2^64 - 1"),
     "gamma": (Integral, lambda x: 0 <= x <= 256, "auto, or a whole number from 0 to 256"),
+    "presence_penalty": (Real, lambda x: -2 <= x <= 2, "a number from -2 to 2"),
+    "frequency_penalty": (Real, lambda x: -2 <= x <= 2, "a number from -2 to 2"),
+    "logit_bias": (Real, lambda x: -100 <= x <= 100, "numbers from -100 to 100"),
+    "logprobs": (Integral, lambda x: 0 <= x <= 20, "a number of alternatives from 0 to 20"),
+    "beams": (Integral, lambda x: 1 <= x <= 64, "a whole number from 1 to 64"),
+    "length_penalty": (Real, lambda x: -10 <= x <= 10, "a number from -10 to 10"),
+    "lenience": (Real, lambda x: 1e-12 <= x <= 1, "a number above 0 and at most 1"),
+    "threshold": (Real, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
+    "fallback": (Real, lambda x: 0 <= x <= 100, "a probability, or up to 100 to always fall back"),
+    "rollback": (Real, lambda x: 0 <= x <= 1e30 or x == math.inf, "a number of 0 or more"),
     "threads": (Integral, lambda x: 1 <= x <= 1024, "a whole number from 1 to 1024"),
+    "max_batch": (Integral, lambda x: 1 <= x <= 1024, "a whole number from 1 to 1024"),
+    "prefix_cache_mb": (Real, lambda x: 0 <= x <= 1e9, "a number of megabytes, or 0 for none"),
 }
-
-
-@dataclass(frozen=True)
-class Method:
-    """How to speculate. Under `match`, none of it changes the answer."""
-
-    draft: tuple[str | Module, ...] = ("auto",)
-    subdraft: tuple[str | Module, ...] = ()
-    gamma: Gamma = "auto"
-    verify: str = "match"
-
-    def updated(self, options: Mapping[str, Any]) -> "Method":
-        given = {key: options[key] for key in vars(self) if key in options}
-        method = replace(self, **{"subdraft": (), **given} if "draft" in given else given)
-        for option, names in (("draft", method.draft), ("subdraft", method.subdraft)):
-            if "none" in names and len(names) > 1:
-                raise InputError(f"{option} cannot be both none and a drafter. Leave one out.")
-        return method
 
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, each in one canonical form."""
     for name in options:
         require_one_of("An option's name", name, RequestOptions.__annotations__)
-    return {name: _checked(name, value) for name, value in options.items() if value is not None}
+    kept = {}
+    for name, value in options.items():
+        try:
+            if value is not None:
+                kept[name] = _checked(name, value)
+        except InputError as error:
+            error.option = name
+            raise
+    return kept
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -82,13 +100,29 @@ def _checked(name: str, value: Any) -> Any:
         return _names(name, value)
     if name == "stop":
         return _stops(value)
+    if name == "logit_bias":
+        return _biases(value)
+    if name == "response_format":
+        return checked_format(value)
     if name == "verify":
-        require_one_of(name, value, RULES)
+        if isinstance(value, type) or not isinstance(value, Verifier):
+            require_one_of(name, value, RULES)
+    elif name == "threshold_of":
+        require_one_of(name, value, ("top", "guess"))
+    elif name == "early_stopping":
+        if not (isinstance(value, bool) or (isinstance(value, str) and value == "never")):
+            raise InputError(f"early_stopping must be true, false or never, not {shown(value)}.")
     elif name == "prediction":
         if not isinstance(value, str):
             raise InputError(f"prediction must be a string, not {shown(value)}.")
     elif not (name == "gamma" and isinstance(value, str) and value == "auto"):
         return number(name, value)
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {shown(value)}.")
     return value
 
 
@@ -100,15 +134,25 @@ def number(name: str, value: Any) -> Any:
     return int(number) if kind is Integral else float(number)
 
 
-def _names(option: str, value: Any) -> tuple[str | Module, ...]:
+def _names(option: str, value: Any) -> tuple[Any, ...]:
     names = value if isinstance(value, list | tuple) else [value]
-    kinds = (str, os.PathLike, Module)
-    if len(names) > MAX_DRAFTERS or not all(isinstance(name, kinds) for name in names):
+    if len(names) > MAX_DRAFTERS or not all(
+        isinstance(name, Drafting | os.PathLike) or callable(name) for name in names
+    ):
         raise InputError(
             f"{option} must be a name, a loaded model or a list of at most {MAX_DRAFTERS}, not "
             f"{shown(value)}."
         )
-    return tuple(dict.fromkeys(n if isinstance(n, Module) else os.fspath(n) for n in names))
+    names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in names]
+    return tuple(name for at, name in enumerate(names) if name not in names[:at])
+
+
+def _biases(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping) or not all(
+        isinstance(token, Integral) and not isinstance(token, bool) for token in value
+    ):
+        raise InputError(f"logit_bias must map token ids to numbers, not {shown(value)}.")
+    return {int(token): number("logit_bias", amount) for token, amount in value.items()}
 
 
 def _stops(value: Any) -> tuple[str, ...]:

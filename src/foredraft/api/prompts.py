@@ -9,7 +9,7 @@ from foredraft.core.constraints import Constraint
 from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import InputError, shown
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.hub.tokenizer import Message, Tokenizer
+from foredraft.hub.tokenizer import Message, Tokenizer, Tools
 
 Prompt = str | Sequence[int]
 
@@ -50,7 +50,7 @@ class Encoder:
         tokens = self._tokenizer.encode(prompt, self._limit, add_special_tokens=True)
         return self._encoded(tokens, continued=True)
 
-    def conversation(self, messages: Sequence[Message]) -> Encoded:
+    def conversation(self, messages: Sequence[Message], tools: Tools = None) -> Encoded:
         self._checkpoint.require_kind(speech=False)
         if not isinstance(messages, list | tuple):
             raise InputError(f"A conversation is a list of messages, not {shown(messages)}.")
@@ -63,7 +63,7 @@ class Encoder:
                 )
         if not any(message["content"].strip() for message in messages):
             raise _empty()
-        text = self._tokenizer.render(messages)
+        text = self._tokenizer.render(messages, tools)
         tokens = self._tokenizer.encode(text, self._limit, add_special_tokens=False)
         return self._encoded(tokens, continued=False)
 
@@ -73,7 +73,8 @@ class Encoder:
         if tokens is None or len(tokens) > context:
             raise InputError(
                 f"The prediction is longer than this model's context of {context:,} tokens. "
-                "Shorten it."
+                "Shorten it.",
+                option="prediction",
             )
         return [token for token in tokens if token < self._model.vocabulary]
 

@@ -54,4 +54,5 @@ class WindowStats:
                 self._accepted_at[depth] / tried for depth, tried in sorted(self._tried_at.items())
             ],
             drafters=drafters,
+            pass_seconds=sum((r.pass_seconds for r in requests), 0.0),
         )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from foredraft.cli.options import Color, Shared, ShowStats, with_shared
-from foredraft.cli.terminal import note, report, show
+from foredraft.cli.terminal import note, point_out_loss, report, show
 from foredraft.core.errors import InputError
 
 
@@ -37,7 +37,9 @@ def chat(
         asked = [*messages, {"role": "user", "content": line}]
         printed: list[str] = []
         try:
-            report(show(llm.stream(asked, **options), color, printed).stats, stats)
+            result = show(llm.stream(asked, **options), color, printed)
+            report(result.stats, stats)
+            point_out_loss(result)
         except InputError as error:
             note(f"Error: {error} The conversation is as it was; /clear empties it.")
             continue

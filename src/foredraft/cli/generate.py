@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from foredraft.cli.options import Color, Json, Raw, Shared, ShowStats, with_shared
-from foredraft.cli.terminal import report, show
+from foredraft.cli.terminal import point_out_loss, report, show
 from foredraft.core.errors import InputError
 from foredraft.core.text_input import read_text
 
@@ -43,6 +43,7 @@ def generate(
     else:
         result = show(llm.stream(text, raw=raw, **options), color, [])
     report(result.stats, stats)
+    point_out_loss(result)
 
 
 def _given(name: str, text: str | None, path: Path | None) -> str | None:

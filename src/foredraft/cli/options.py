@@ -2,16 +2,21 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from foredraft.cli.lazy_torch import with_torch_if_needed
 from foredraft.core.defaults import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL
+from foredraft.core.errors import InputError, gist, shown
+from foredraft.core.text_input import read_text
 
 if TYPE_CHECKING:
+    from foredraft.api.generation_config import Defaults
     from foredraft.api.llm import LLM
     from foredraft.hub.checkpoint import Checkpoint
 
@@ -22,6 +27,7 @@ def _option(panel: str, text: str) -> Any:
 
 _model = functools.partial(_option, "Model")
 _speculation = functools.partial(_option, "Speculation")
+_lossy = functools.partial(_option, "Lossy rules (these change the answer)")
 _sampling = functools.partial(_option, "Sampling (unset: as in the model's generation config)")
 
 
@@ -50,8 +56,8 @@ class Shared:
     draft: Annotated[
         list[str] | None,
         _speculation(
-            "auto (default), none, lookup, recycle, self:int4, self:int8, or a model's Hub id or "
-            "folder. Repeat it to merge several."
+            "auto (default), none, lookup, recycle, self:int4, self:int8, self:skip, "
+            "self:skip=FILE, or a model's Hub id or folder. Repeat it to merge several."
         ),
     ] = None
     subdraft: Annotated[
@@ -60,7 +66,28 @@ class Shared:
     draft_runtime: Annotated[str, _speculation("auto, native or torch, for draft models.")] = "auto"
     draft_device: Annotated[str | None, _speculation("Default: the target's.")] = None
     gamma: Annotated[str, _speculation("auto, or a fixed number of guesses a step.")] = "auto"
-    verify: Annotated[str, _speculation("match or rejection.")] = "match"
+    verify: Annotated[
+        str, _speculation("Exact: match, rejection, block. Lossy: lenient, threshold, bild.")
+    ] = "match"
+    overlap: Annotated[
+        bool,
+        typer.Option(
+            "--overlap",
+            help="Draft on threads of its own while the target verifies.",
+            rich_help_panel="Speculation",
+        ),
+    ] = False
+    lenience: Annotated[float | None, _lossy("For lenient. 1 is exact. Default: 0.5.")] = None
+    threshold: Annotated[float | None, _lossy("For threshold. Default: 0.9.")] = None
+    threshold_of: Annotated[
+        str | None, _lossy("The target's probability that it averages: top (default) or guess.")
+    ] = None
+    fallback: Annotated[
+        float | None, _lossy("For bild: the draft's least confidence. Default: 0.6.")
+    ] = None
+    rollback: Annotated[
+        float | None, _lossy("For bild: the most -ln p that stands. Default: 2.")
+    ] = None
     max_tokens: Annotated[int | None, _sampling("The most new tokens.")] = None
     min_tokens: Annotated[int | None, _sampling("No end token before this many.")] = None
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None
@@ -68,36 +95,70 @@ class Shared:
     top_p: Annotated[float | None, _sampling("Keep the likeliest up to this mass.")] = None
     min_p: Annotated[float | None, _sampling("Keep those this likely, next to the best.")] = None
     repetition_penalty: Annotated[float | None, _sampling("1 is none.")] = None
+    presence_penalty: Annotated[float | None, _sampling("Lowers tokens of the answer so far.")] = (
+        None
+    )
+    frequency_penalty: Annotated[float | None, _sampling("The same, for each time.")] = None
     no_repeat_ngram_size: Annotated[
         int | None, _sampling("No run of this many tokens comes twice.")
     ] = None
     seed: Annotated[int | None, _sampling("The same seed gives the same answer.")] = None
     stop: Annotated[list[str] | None, _sampling("End before this text. Repeatable.")] = None
+    response_format: Annotated[
+        str | None, _sampling("A JSON schema for the answer, or a file that holds one.")
+    ] = None
+    beams: Annotated[int | None, _sampling("Search with this many beams.")] = None
+    length_penalty: Annotated[float | None, _sampling("For beams. Above 0 favours length.")] = None
+    early_stopping: Annotated[str | None, _sampling("For beams: true, false or never.")] = None
 
     def request(self) -> dict[str, Any]:
         """The options for each request. Asking before `load` finds a mistake early."""
+        from foredraft.api.llm import LLM
         from foredraft.api.options import RequestOptions, checked
 
-        names = set(RequestOptions.__annotations__) - {"draft", "subdraft", "gamma", "verify"}
-        return checked({name: value for name, value in vars(self).items() if name in names})
+        names = RequestOptions.__annotations__.keys() - inspect.signature(LLM).parameters.keys()
+        given = {name: value for name, value in vars(self).items() if name in names}
+        if self.early_stopping is not None:
+            word = self.early_stopping.lower()
+            given["early_stopping"] = {"true": True, "false": False}.get(word, word)
+        if self.response_format is not None:
+            given["response_format"] = _schema(self.response_format)
+        return checked(given)
 
-    def load(self, default: str = DEFAULT_MODEL, kind: str = "text") -> "LLM":
-        """A model of the wrong kind is refused before its weights are fetched."""
-        return with_torch_if_needed(lambda: self._load(self.model or default, kind == "speech"))
+    def load(self, default: str = DEFAULT_MODEL, kind: str = "text", **options: Any) -> "LLM":
+        """A model that is not of the `kind` text, speech or any, or that cannot follow the
+        options, is refused before its weights are fetched."""
+        return with_torch_if_needed(lambda: self._load(self.model or default, kind, options))
 
-    def _load(self, model: str, speech: bool) -> "LLM":
+    def _load(self, model: str, kind: str, options: dict[str, Any]) -> "LLM":
         from foredraft.api.llm import LLM
 
+        request, verify = self.request, self.verify
+
         class Checked(LLM):
-            def _vet(self, checkpoint: "Checkpoint") -> None:
-                checkpoint.require_kind(speech)
+            def _vet(self, checkpoint: "Checkpoint", defaults: "Defaults") -> None:
+                if kind != "any":
+                    checkpoint.require_kind(speech=kind == "speech")
+                defaults.beams(request(), verify)
 
         gamma: Any = (
             int(self.gamma) if self.gamma.isdecimal() and len(self.gamma) < 9 else self.gamma
         )
-        given = vars(self) | {"model": model, "gamma": gamma, "progress": True}
+        given: dict[str, Any] = (
+            vars(self) | {"model": model, "gamma": gamma, "progress": True} | options
+        )
         accepted = inspect.signature(LLM).parameters
         return Checked(**{k: v for k, v in given.items() if k in accepted and v is not None})
+
+
+def _schema(given: str) -> Any:
+    text = given if given.lstrip().startswith("{") else read_text(Path(given))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"The --response-format {shown(given)} is not JSON: {gist(error)}. Mend it."
+        ) from error
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -47,6 +47,11 @@ def show(pieces: Iterable[Piece], color: bool, printed: list[str]) -> Result:
     return result
 
 
+def point_out_loss(result: Result) -> None:
+    if not result.exact:
+        note("Not exact: a lossy rule let the draft change this answer.")
+
+
 def report(stats: Stats, detailed: bool) -> None:
     line = (
         f"{stats.new_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, "

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from foredraft.control.cost import MAX_GUESSES, CostCurve
@@ -77,7 +77,9 @@ class Controller:
         self.clock = clock
         self.cost = CostCurve()
         self._speed = Ratio(0.0, 0.0, 0.9)
+        self._crowd = 1  # The requests that the speed is of.
         self._records: dict[str, Record] = {}
+        self._standing: dict[Hashable, Ratio] = {}
         self._odds: dict[str, Odds] = defaultdict(Odds)
 
     def odds(self, regime: str) -> Odds:
@@ -88,19 +90,30 @@ class Controller:
             self._records[drafter] = Record(self.cost, relative_cost)
         return self._records[drafter]
 
-    def plan(self, rows: int, requests: int, depth: int) -> Budget:
-        """The budget for one of the requests of a pass that has `rows` already."""
+    def standing(self, kind: Hashable, hope: float) -> Ratio:
+        """How often a kind of guess at a whole step of a beam search holds all the real beams."""
+        return self._standing.setdefault(kind, Ratio(2 * hope, 2.0, 0.95))
+
+    def plan(self, rows: int, requests: int, depth: int, rivals: int = 1) -> Budget:
+        """The budget for one of the requests of a pass that has `rows` already.
+
+        `rivals` have yet to guess, this one included. Each row is priced as if the others took one
+        too, so the cheap rows go to the likeliest guesses of all, and not to whoever asks first.
+        """
         plain = self.cost.seconds(requests)
-        if not self._speed.below:  # As if four steps had run at twice the speed of plain decoding.
-            self._speed.add(8 * requests, 4 * plain)
+        if not self._speed.below or not 2 / 3 < requests / self._crowd < 3 / 2:
+            # As if four steps had run faster than plain ones: twice as fast, for a lone request.
+            self._speed = Ratio(4 * (requests + math.sqrt(requests)), 4 * plain, 0.9)
+            self._crowd = requests
         rate = max(self._speed.value, requests / plain)
         if rows == 1 and self.cost.since_single >= _PLAIN_EVERY:
             return Budget(depth, [math.inf] * MAX_GUESSES, rate)
-        return budget_for(self.cost, rows, rate, depth)
+        return budget_for(self.cost, rows, rate, depth, rivals)
 
     def expect_new_text(self) -> None:
         """How fast one text went says little about the next."""
-        self._speed.above = self._speed.below = 0.0
+        if self._crowd == 1:
+            self._speed.above = self._speed.below = 0.0
 
     def record_step(self, tokens: int, seconds: float) -> None:
         self._speed.add(tokens, seconds)
@@ -108,5 +121,10 @@ class Controller:
             record.credit += _CURIOSITY * seconds / len(self._records)
 
 
-def budget_for(cost: CostCurve, rows: int, rate: float, depth: int) -> Budget:
-    return Budget(depth, [max(rate * margin, _LEAST_CHANCE) for margin in cost.margins(rows)], rate)
+def budget_for(cost: CostCurve, rows: int, rate: float, depth: int, rivals: int = 1) -> Budget:
+    margins = cost.margins(rows)
+    if rivals > 1:
+        margins = [
+            margins[min(n * rivals + rivals // 2, len(margins) - 1)] for n in range(MAX_GUESSES)
+        ]
+    return Budget(depth, [max(rate * margin, _LEAST_CHANCE) for margin in margins], rate)

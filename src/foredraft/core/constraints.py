@@ -1,12 +1,14 @@
 """Rules on which token may come next, such as a generation config asks for."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from foredraft.core.draft import Logits
+from foredraft.core.scores import beside
 
 # Changes, in place, the scores of the token after a text. It keeps no state, since it is called for
 # guesses too. A draft's scores may cover fewer tokens than the target's.
@@ -55,6 +57,25 @@ def bias(sequences: Sequence[tuple[Sequence[int], float]]) -> Constraint:
                 scores[last] += amount
 
     return apply
+
+
+def shift(amounts: Mapping[int, float]) -> Constraint:
+    return lambda scores, text: _add(scores, amounts)
+
+
+def discourage(start: int, presence: float, frequency: float) -> Constraint:
+    """Lowers the tokens that the text holds from `start` on: once, and again for each time."""
+
+    def apply(scores: Logits, text: list[int]) -> None:
+        counts = Counter(text[start:])
+        _add(scores, {token: -presence - frequency * count for token, count in counts.items()})
+
+    return apply
+
+
+def _add(scores: Logits, amounts: Mapping[int, float]) -> None:
+    if known := [token for token in amounts if token < len(scores)]:
+        scores[known] += beside(scores, np.array([amounts[token] for token in known], np.float32))
 
 
 def ban(scores: Logits, tokens: Collection[int]) -> None:

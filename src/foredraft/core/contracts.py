@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +54,16 @@ class Cache(Protocol):
         """Keep at most this much of the text, and nothing pending."""
 
 
+@runtime_checkable
+class Copyable(Cache, Protocol):
+    """A cache that can lend its start to another request, or to another beam."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    def prefix(self, length: int) -> Self: ...
+
+
 @dataclass(frozen=True)
 class Segment:
     """New pending nodes for one cache."""
@@ -64,6 +74,7 @@ class Segment:
     outputs: int  # How many of the last nodes need logits.
 
 
+@runtime_checkable
 class Model(Protocol):
     vocabulary: int
     context: int
@@ -80,22 +91,30 @@ class Model(Protocol):
 class Drafter(Protocol):
     """Guesses for one request. It reads the request's text, which grows between steps."""
 
-    @property
-    def seconds(self) -> Mapping[str, float]:
-        """The time spent so far, by the names that its guesses carry."""
-
     def propose(self, budget: Budget) -> Draft: ...
 
     def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
         """Hear the outcome, before the text grows. Row 0 is the root's, row n + 1 node n's."""
 
 
+class TimedDrafter(Drafter, Protocol):
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """The time spent so far, by the names that its guesses carry."""
+
+
+@runtime_checkable
 class Verifier(Protocol):
+    # Whether the text keeps the target's distribution.
+    @property
+    def exact(self) -> bool: ...
+
     # Whether it takes a tree that imitates the target's own draws, or one sampled chain.
     @property
     def coupled(self) -> bool: ...
 
-    def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict: ...
+    def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
+        """Row 0 of the logits is the root's, and row n + 1 is node n's."""
 
 
 class Job(Protocol):

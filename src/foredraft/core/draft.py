@@ -18,6 +18,13 @@ class Guess:
     drafter: str = ""
     q: Distribution | None = None  # What it was drawn from, unless it was chosen.
 
+    def drawn_from(self, vocabulary: int) -> Distribution:
+        if self.q is not None:
+            return self.q
+        certain = np.zeros(vocabulary)
+        certain[self.token] = 1
+        return certain
+
 
 @dataclass(frozen=True)
 class Draft:

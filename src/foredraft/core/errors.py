@@ -10,6 +10,10 @@ class ForedraftError(Exception):
 class InputError(ForedraftError, ValueError):
     """A prompt, option or file that cannot be used."""
 
+    def __init__(self, *message: object, option: str | None = None) -> None:
+        super().__init__(*message)
+        self.option = option  # The one at fault, if it is known.
+
 
 class ModelError(ForedraftError):
     """A model that cannot be fetched, loaded or run."""

@@ -32,6 +32,17 @@ class Stats:
     alpha: float  # How often the text went on with a guess, where there was one to go on with.
     acceptance_by_depth: list[float]  # The same, for the first guess of a step, the second...
     drafters: dict[str, DrafterStats]
+    pass_seconds: float = 0.0  # Of decode_seconds, those in the target's passes.
+    accepted_prediction_tokens: int = 0  # Of a prediction, those that the answer holds too,
+    rejected_prediction_tokens: int = 0  # and the others.
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The target's own, before any penalty, temperature or filter."""
+
+    logprob: float
+    alternatives: list[tuple[int, float]]  # The likeliest tokens, each with its log-probability.
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
+    exact: bool = True  # Whether it was made by a rule that keeps the target's distribution.
+    logprobs: list[Logprob] | None = None  # One for each token, if they were asked for.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -53,3 +66,5 @@ class Piece:
     token_id: int
     origin: Origin
     result: Result | None = field(default=None, repr=False)  # On the last piece.
+    drafter: str = ""  # Whose guess it was.
+    logprob: Logprob | None = None

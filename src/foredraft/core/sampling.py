@@ -83,6 +83,7 @@ class Sampler:
         return bool(self._constraints) or self.sampling.repetition_penalty != 1
 
     def draw(self, logits: Logits, branch: Sequence[int]) -> int:
+        """The token that plain decoding would write after the text and the branch."""
         scores = self.tilted(logits, branch)
         return _finite(int(scores.argmax()), scores)
 
@@ -91,9 +92,11 @@ class Sampler:
         scores = self.filtered(logits, branch)
         if self.greedy:
             return scores
-        return scores + beside(scores, self.noise(len(branch))[: len(scores)])
+        noisy: Logits = scores + beside(scores, self.noise(len(branch))[: len(scores)])
+        return noisy
 
     def distribution(self, logits: Logits, branch: Sequence[int]) -> Distribution:
+        """What `draw` draws from."""
         scores = on_host(self.filtered(logits, branch))
         best = _finite(int(scores.argmax()), scores)
         weights = np.zeros(self._vocabulary)
@@ -103,6 +106,14 @@ class Sampler:
             with np.errstate(over="ignore", invalid="ignore"):
                 gaps = scores.astype(np.float64) - scores[best]
                 weights[: len(scores)] = np.exp(gaps / self.sampling.temperature)
+        weights /= weights.sum()
+        return weights
+
+    def confidences(self, logits: Logits, branch: Sequence[int]) -> Distribution:
+        """The softmax at temperature 1, unfiltered. Under greedy `distribution` all are 0 or 1."""
+        scores = on_host(self.steered(logits, branch)).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            weights: Distribution = np.exp(scores - scores.max())
         weights /= weights.sum()
         return weights
 

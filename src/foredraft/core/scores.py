@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from foredraft import _native
 from foredraft.core.draft import Logits
+from foredraft.core.results import Logprob
 
 
 @singledispatch
@@ -58,6 +59,12 @@ def log_softmax(scores: Logits) -> Logits:
     shifted = on_host(scores) - float(scores.max())
     normalized: Logits = shifted - np.log(np.exp(shifted).sum())
     return normalized
+
+
+def logprob_of(logits: Logits, token: int, alternatives: int) -> Logprob:
+    scores = log_softmax(logits)
+    best = top_k(scores[None], alternatives)[0][0] if alternatives else []
+    return Logprob(float(scores[token]), [(other, float(scores[other])) for other in best])
 
 
 def altered(rows: Logits, replacements: Sequence[Logits]) -> Logits:

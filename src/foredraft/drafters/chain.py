@@ -24,10 +24,14 @@ class ChainDrafter(TreeDrafter):
 
     def propose(self, budget: Budget) -> Draft:
         budget = replace(budget, depth=min(budget.depth, self._gamma or len(budget.floors)))
-        node, reach = Node(self._scene.text[-1]), 1.0
+        node, reach = self._root(), 1.0
         self._nodes, self._sampled, guesses = [node], {}, []
-        while node.depth < budget.depth:
-            floor = 0.0 if self._gamma else budget.floors[node.depth]
+        while node.depth < budget.depth and not self._scene.ends_at(node):
+            floor = (
+                0.0
+                if self._gamma or self._predicted(node) is not None
+                else budget.floors[node.depth]
+            )
             model = self._model_for(node, reach, floor, budget)
             chance, token = self._prospect(node, model)
             if (reach := reach * chance) < floor or chance == 0:
@@ -67,7 +71,11 @@ class ChainDrafter(TreeDrafter):
         choice = self._choose(options, budget) or (options[0] if self._gamma and options else None)
         if choice is None:
             return None
-        model, nodes = choice.model, [node]
+        self._consult(choice.model, node, budget)
+        return choice.model
+
+    def _consult(self, model: ModelSource, node: Node, budget: Budget) -> None:
+        nodes = [node]
         if model.model.shape == "tree" and _takes_trees(model.subdraft):
             # To its own drafters, the model is a target that makes about two tokens a pass.
             cost = model.record.cost
@@ -75,7 +83,6 @@ class ChainDrafter(TreeDrafter):
             nodes = self._grow(node, model.subdraft.members().models, inner).nodes
         with self._timing(model.name):
             model.score([each for each in nodes if model.can_score(each)])
-        return model
 
 
 def _takes_trees(team: Team) -> bool:

@@ -9,6 +9,8 @@ from foredraft.drafters.source import Node, Scene
 
 _WIDTH = 3
 _HEAD_START = 8  # A prediction's beginning counts as a match this long.
+_IN_STEP = 3  # A text follows a prediction once this many tokens in a row are found there.
+_HISTORY_TOKENS = 100_000
 
 
 class Lookup:
@@ -45,18 +47,13 @@ class Lookup:
         return self._automaton.own_end()
 
 
-class Prediction(Lookup):
-    """Searches a text that the caller expects the answer to resemble."""
+class _Elsewhere(Lookup):
+    """Searches other texts for the end of the answer so far."""
 
-    name = "prediction"
-    trust = 1.05
-
-    def __init__(self, tokens: Sequence[int], prompt_length: int) -> None:
+    def __init__(self, automaton: SuffixAutomaton, prompt_length: int) -> None:
         super().__init__()
-        start = range(-_HEAD_START, 0)
-        self._automaton.extend([*start, *tokens])
-        self._match, self._followed = Match(), prompt_length
-        self._follow(start)
+        self._automaton, self._match, self._followed = automaton, Match(), prompt_length
+        self._follow(range(-_HEAD_START, 0))
 
     def _match_text(self, scene: Scene) -> Match:
         self._follow(scene.text[self._followed :])
@@ -69,3 +66,51 @@ class Prediction(Lookup):
     def _follow(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             self._match = self._automaton.follow(self._match, token)
+
+
+class Prediction(_Elsewhere):
+    """Searches a text that the caller expects the answer to resemble."""
+
+    name = "prediction"
+    trust = 1.05
+
+    def __init__(self, tokens: Sequence[int], prompt_length: int) -> None:
+        super().__init__(SuffixAutomaton(_marked(tokens)), prompt_length)
+
+    def expects(self, node: Node) -> int | None:
+        """The token after a node that it was asked about, if the text is following it there."""
+        match = self._matches.get(node, Match())
+        tokens = self._automaton.successors(match) if match.length >= _IN_STEP else ()
+        return next((token for token in tokens if token >= 0), None)
+
+
+def foreseen(prediction: Sequence[int], answer: Sequence[int]) -> int:
+    """How many tokens of a prediction an answer holds, in runs that show it to be no accident."""
+    end = -_HEAD_START - 1  # Without a successor, the last token would be passed over.
+    automaton, match, count, counted = SuffixAutomaton([*_marked(prediction), end]), Match(), 0, 0
+    for length, token in enumerate(_marked(answer), start=1 - _HEAD_START):
+        match = automaton.follow(match, token)
+        if length > 0 and match.length >= _IN_STEP:
+            count, counted = count + min(match.length, length - counted), length
+    return min(count, len(prediction))
+
+
+class History:
+    """Earlier answers, for requests that may draft from one another's (SuffixDecoding)."""
+
+    def __init__(self) -> None:
+        self._automaton = SuffixAutomaton()
+
+    def add(self, answer: Sequence[int]) -> None:
+        if self._automaton.size > _HISTORY_TOKENS:
+            self._automaton = SuffixAutomaton()
+        self._automaton.extend(_marked(answer))
+
+    def source(self, prompt_length: int) -> Lookup:
+        source = _Elsewhere(self._automaton, prompt_length)
+        source.name = "history"
+        return source
+
+
+def _marked(tokens: Sequence[int]) -> list[int]:
+    return [*range(-_HEAD_START, 0), *tokens]

@@ -1,7 +1,9 @@
 """Guesses from a draft model, or from a cheaper copy of the target."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from threading import Event
 
 from foredraft.control.controller import Record
 from foredraft.control.odds import Offer
@@ -20,6 +22,7 @@ from foredraft.core.scores import altered, top_k
 from foredraft.drafters.source import FreeSource, Node, Scene
 
 _WIDTH = 6
+_AHEAD = 24  # How far past the root it works while the target verifies.
 _SHORT_BACKLOG = 16  # This many unseen tokens ride along with the guesses.
 # The skill to expect, and how firmly, of the target's own weights and of another model.
 _OWN, _STRANGE = (0.85, 5.0), (0.7, 1.5)
@@ -56,6 +59,7 @@ class ModelSource:
     vocabulary: int  # The target's. Embedding tables may be padded to different sizes.
     borrowed: bool = False  # The cache is the target's: read it, and keep nothing in it.
     subdraft: Team = field(default_factory=Team)
+    trimmed: bool = True  # Whether it may score only the likely tokens.
 
     def __post_init__(self) -> None:
         # A larger model knows better, and leads when both have spoken.
@@ -64,6 +68,8 @@ class ModelSource:
         self.savings = 0.0  # Seconds put by for catching up with the text.
         self._slots: dict[Node, int] = {}  # Pending in the cache, in this step.
         self._logits: dict[Node, Logits] = {}
+        self._worked_ahead = False
+        self._carried: list[tuple[list[int], Logits]] = []  # Pending from the last step.
         self._groups = set(range(_FREQUENT_TOKENS // TOKEN_GROUP))
         self._shortlist: list[int] = []
         self._note(self.scene.text)
@@ -75,7 +81,8 @@ class ModelSource:
             rewind(self.cache, self._readable(self.scene.text))
 
     def can_score(self, node: Node) -> bool:
-        return node not in self._slots and len(self.scene.text) + node.depth <= self.model.context
+        fits = len(self.scene.text) + node.depth <= self.model.context
+        return fits and node not in self._slots and not self.scene.ends_at(node)
 
     def lag(self) -> int:
         """Rows that the next pass needs before the root."""
@@ -96,7 +103,7 @@ class ModelSource:
         """Test a model that has fallen behind on the end of the text, without catching up."""
         *tokens, last = self.scene.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
         count = min(_AUDITION_GUESSES, len(tokens))
-        best, _ = top_k(self._forward(chain(self._open(), self._readable(tokens), count)), 1)
+        best, _ = top_k(self.run(chain(self._open(), tokens, count)), 1)
         hits = sum(b == [token] for b, token in zip(best, [*tokens, last][-count:], strict=True))
         if hits > self.skill.value * count:  # With so little context, a miss proves nothing.
             for _ in range(count):
@@ -104,15 +111,10 @@ class ModelSource:
 
     def score(self, nodes: Sequence[Node]) -> None:
         """Make offers at these nodes, and at their ancestors, in one pass."""
-        if self.cache is None:
-            self.cache = self._open()
-        while (lag := self.lag()) > _SHORT_BACKLOG:
-            tokens = self._readable(self.scene.text[self.cache.length :][: min(lag, PREFILL_ROWS)])
-            self._forward(chain(self.cache, tokens, 0))
-            self.cache.commit(range(len(tokens)))
-
+        cache = self._catch_up()
+        lag = self.lag()
         tokens = self.scene.text[-1 - lag : -1]
-        first = self.cache.pending
+        first = cache.pending
         parents = [first + i - 1 if i else -1 for i in range(lag)]
         fresh = self._unscored(nodes)
         for node in fresh:
@@ -121,19 +123,68 @@ class ModelSource:
             )
             self._slots[node] = first + len(tokens)
             tokens.append(node.token)
-        logits = self._forward(Segment(self.cache, self._readable(tokens), parents, len(fresh)))
-        self._offer(fresh, logits[:, : self.vocabulary])
+        self._offer(fresh, self.run(Segment(cache, tokens, parents, len(fresh))))
+
+    def _catch_up(self) -> Cache:
+        """Read the text, but for a short backlog."""
+        if self.cache is None:
+            self.cache = self._open()
+        while (lag := self.lag()) > _SHORT_BACKLOG:
+            tokens = self.scene.text[self.cache.length :][: min(lag, PREFILL_ROWS)]
+            self.run(chain(self.cache, tokens, 0))
+            self.cache.commit(range(len(tokens)))
+        return self.cache
+
+    def read_all(self) -> Cache:
+        """A cache that holds the whole text."""
+        cache = self._catch_up()
+        self.run(segment := chain(cache, self.scene.text[cache.length :], 0))
+        cache.commit(range(len(segment.tokens)))
+        return cache
+
+    def run(self, segment: Segment) -> Logits:
+        started, tokens = self.clock(), self._readable(list(segment.tokens))
+        logits = self.model.forward([replace(segment, tokens=tokens)], self._shortlist)
+        self.record.cost.record(len(tokens), self.clock() - started)
+        return logits[:, : self.vocabulary]
+
+    def work_ahead(self, node: Node, done: Event) -> None:
+        """Go on from a node as if it will be accepted, while the target verifies (PEARL)."""
+        self._worked_ahead = True
+        while not done.is_set() and node.depth < _AHEAD:
+            if self.can_score(node):
+                self.score([node])
+            if self.name not in node.offers or (best := node.offers[self.name].best) is None:
+                return
+            node = node.child(best)
+
+    def resume(self, root: Node) -> None:
+        """Start a step with what it worked out ahead."""
+        for slot, (branch, logits) in enumerate(self._carried):
+            node = reduce(Node.child, branch, root)
+            self._slots[node] = slot
+            self._offer([node], logits[None])
+        self._carried = []
+
+    def logits(self, node: Node) -> Logits:
+        return self._logits[node]
 
     def distribution(self, node: Node) -> Distribution:
         """What a guess after a scored node is to be sampled from."""
         return self.scene.sampler.distribution(self._logits[node], node.branch())
 
-    def settle(self, path: Sequence[Node], favoured: Iterable[int]) -> None:
+    def settle(self, path: Sequence[Node], next_token: int, favoured: Iterable[int]) -> None:
         """End the step, keeping what is cached of the accepted path, which starts at the root."""
         if self.cache and self._slots and not self.borrowed:
             kept = [self._slots[node] for node in path if node in self._slots]
-            self.cache.commit([*range(kept[0]), *kept])
-        self._slots, self._logits = {}, {}
+            root = path[-1].children.get(next_token) if self._worked_ahead else None
+            ahead: dict[Node, int] = {}
+            for node, slot in self._slots.items() if root else ():
+                if node is root or node.parent in ahead:
+                    ahead[node] = slot
+            self.cache.commit([*range(kept[0]), *kept], list(ahead.values()))
+            self._carried = [(node.branch()[len(path) :], self._logits[node]) for node in ahead]
+        self._slots, self._logits, self._worked_ahead = {}, {}, False
         self._note(favoured)
 
     def _opening_seconds(self) -> float:
@@ -162,12 +213,6 @@ class ModelSource:
                 ancestor = ancestor.parent
         return sorted(fresh, key=lambda node: node.depth)
 
-    def _forward(self, segment: Segment) -> Logits:
-        started = self.clock()
-        logits = self.model.forward([segment], self._shortlist)
-        self.record.cost.record(len(segment.tokens), self.clock() - started)
-        return logits
-
     def _offer(self, nodes: list[Node], logits: Logits) -> None:
         sampler = self.scene.sampler
         self._logits.update(zip(nodes, logits, strict=True))
@@ -184,9 +229,8 @@ class ModelSource:
 
     def _note(self, tokens: Iterable[int]) -> None:
         groups = {token // TOKEN_GROUP for token in tokens}
-        if self.model.vocabulary > _FREQUENT_TOKENS and not (
-            self._shortlist and groups <= self._groups
-        ):
+        trims = self.trimmed and self.model.vocabulary > _FREQUENT_TOKENS
+        if trims and not (self._shortlist and groups <= self._groups):
             self._groups |= groups
             self._shortlist = sorted(
                 g for g in self._groups if g * TOKEN_GROUP < self.model.vocabulary

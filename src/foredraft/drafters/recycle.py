@@ -7,6 +7,7 @@ from foredraft.core.scores import top_k
 from foredraft.drafters.source import Node, Scene
 
 _WIDTH = 8
+_MOST_ENTRIES = 100_000  # Which only a table that requests share can reach.
 # How much of its old confidence the target keeps in a new context that ends in the same token, or
 # in the same two.
 _AFTER_ONE, _AFTER_TWO = 0.4, 0.7
@@ -36,10 +37,12 @@ class Recycle:
         return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
 
     def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
+        if len(self._successors) > _MOST_ENTRIES:
+            self._successors.clear()
         # Likelier nodes come first, and have the last word.
         rows = zip(nodes, *top_k(logits, _WIDTH), strict=True)
-        for node, *known in reversed(list(rows)):
-            self._successors[node.token] = self._successors[_pair(scene, node)] = tuple(known)
+        for node, tokens, weights in reversed(list(rows)):
+            self._successors[node.token] = self._successors[_pair(scene, node)] = tokens, weights
 
 
 def _pair(scene: Scene, node: Node) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """What a source of guesses sees and gives."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,7 +30,11 @@ class Node:
         return self.children[token]
 
     def branch(self) -> list[int]:
-        return [*self.parent.branch(), self.token] if self.parent else []
+        tokens, node = [], self
+        while node.parent:
+            tokens.append(node.token)
+            node = node.parent
+        return tokens[::-1]
 
     def dissolve(self) -> None:
         """Unlink the tree under this node, so that freeing it needs no garbage collection."""
@@ -50,10 +55,14 @@ class Scene:
     sampler: Sampler
     coupled: bool  # Whether the rule accepts by the target's own draw, so that its noise helps.
     source: Source | None = None  # What an encoder-decoder has read.
+    end_tokens: Collection[int] = ()
 
     @property
     def text(self) -> list[int]:
         return self.sampler.text
+
+    def ends_at(self, node: Node) -> bool:
+        return node.parent is not None and node.token in self.end_tokens
 
     @property
     def regime(self) -> str:

@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from threading import Event
 
 from foredraft.control.controller import Controller
 from foredraft.control.odds import Offer
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
 from foredraft.core.scores import top_k
+from foredraft.drafters.lookup import Prediction
 from foredraft.drafters.model import ModelSource, Team
 from foredraft.drafters.source import Node, Scene
 
@@ -17,6 +19,7 @@ from foredraft.drafters.source import Node, Scene
 # Otherwise it waits until the gains it has missed, and twice as many to come, would pay for it.
 _CATCH_UP_SHARE, _FORESIGHT = 0.04, 3
 _LEAST_SKILL = 0.2  # Under this it has to pass an audition first.
+_PREDICTED = 8  # Tokens of a prediction that the text is following are tried at any price.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class TreeDrafter:
         self._odds = controller.odds(scene.regime)
         self._nodes: list[Node] = []  # Of the current draft, root first.
         self._recent = 0.0  # The longest accepted branch of late.
+        self._prediction = next((s for s in team.free if isinstance(s, Prediction)), None)
         self._born: float | None = self._clock()
         controller.expect_new_text()
 
@@ -58,7 +62,10 @@ class TreeDrafter:
         budget = replace(budget, depth=min(budget.depth, int(2 + 3 * self._recent)))
         for model in self._members.models:
             budget = budget.priced_at(model.record.chain_rate(model.skill.value))
-        self._nodes = self._grow(Node(self._scene.text[-1]), self._members.models, budget).nodes
+        self._nodes = self._grow(node := self._root(), self._members.models, budget).nodes
+        while node.depth < budget.depth and (token := self._predicted(node)) is not None:
+            if (node := node.child(token)) not in self._nodes:
+                self._nodes.append(node)
         index = {node: i for i, node in enumerate(self._nodes, start=ROOT)}
         return Draft(
             [
@@ -67,6 +74,15 @@ class TreeDrafter:
                 if (parent := node.parent)
             ]
         )
+
+    def work_ahead(self, done: Event) -> None:
+        """While the target verifies, the first draft model goes on from the likeliest branch."""
+        if self._nodes and self._team.models and not self._team.models[0].catch_up_seconds():
+            leaf = self._nodes[0]
+            for node in self._nodes:
+                if node.parent is leaf:
+                    leaf = node
+            self._team.models[0].work_ahead(leaf, done)
 
     def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
         nodes, self._nodes = self._nodes or [Node(self._scene.text[-1])], []
@@ -82,11 +98,23 @@ class TreeDrafter:
             last = verdict.path[-1] + 1 if verdict.path else 0
             favoured = came + top_k(logits[last : last + 1], 2)[0][0]
             for model in self._members.models:
-                model.settle(path, favoured)
+                model.settle(path, verdict.next_token, favoured)
                 if self._born is not None:
                     model.savings = _CATCH_UP_SHARE * (self._clock() - self._born)
         self._born = None
         nodes[0].dissolve()
+
+    def _root(self) -> Node:
+        root = Node(self._scene.text[-1])
+        for model in self._members.models:
+            model.resume(root)
+        return root
+
+    def _predicted(self, node: Node) -> int | None:
+        if self._prediction is None or node.depth >= _PREDICTED or self._scene.ends_at(node):
+            return None
+        self._ranked(node)
+        return self._prediction.expects(node)
 
     def _learn(self, node: Node, token: int) -> None:
         offers = [offer for offer in node.offers.values() if offer.log_odds]
@@ -121,7 +149,7 @@ class TreeDrafter:
         root.chance = 1.0
         while True:
             nodes.append(node)
-            if node.depth < budget.depth:
+            if node.depth < budget.depth and not self._scene.ends_at(node):
                 for chance, token in self._ranked(node):
                     if (chance := chance * node.chance) < least:
                         break

@@ -1,29 +1,23 @@
-"""One text being written, and when it ends."""
+"""One text being written."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from foredraft.core.contracts import Cache, Drafter, Segment, Verifier
+from foredraft.core.contracts import Cache, Segment, TimedDrafter, Verifier
 from foredraft.core.draft import ROOT, Budget, Draft, Logits, Verdict
-from foredraft.core.results import FinishReason, Origin, Piece, Result
+from foredraft.core.results import Origin
 from foredraft.core.sampling import Sampler
-from foredraft.engine.tally import Tally
-from foredraft.engine.transcript import Transcript
+from foredraft.core.scores import logprob_of
+from foredraft.engine.answer import Answer
 
 
 @dataclass(eq=False)
 class Request:
-    sampler: Sampler  # It holds the text, which the drafter reads too.
+    sampler: Sampler  # It holds the text, which the drafter reads and the answer adds to.
     cache: Cache
-    drafter: Drafter | None
+    drafter: TimedDrafter | None
     verifier: Verifier
-    transcript: Transcript
-    tally: Tally
-    end_tokens: Collection[int]
-    max_length: int  # Of prompt and output together.
-    forced_end: bool = False  # An end token in the last place was not the model's choice.
-    pieces: list[Piece] = field(default_factory=list)
-    result: Result | None = None
+    answer: Answer
     _draft: Draft = field(default_factory=Draft)  # Of the pass under way,
     _fed: int = 0  # in which it follows this many tokens of the text.
 
@@ -33,16 +27,16 @@ class Request:
 
     @property
     def decoding(self) -> bool:
-        return bool(self.pieces)
+        return bool(self.answer.pieces)
 
     def due(self, spare: int) -> int:
-        return min(len(self.text) - self.cache.length, 1 if self.pieces else spare)
+        return min(len(self.text) - self.cache.length, 1 if self.decoding else spare)
 
     def extend(self, rows: int, plan: Callable[[int], Budget]) -> list[Segment]:
-        depth = self.max_length - len(self.text) - 1
+        depth = self.answer.max_length - len(self.text) - 1
         self._draft, self._fed = Draft(), rows
         # Nothing delays the first token, and the last needs no guess.
-        if self.drafter and self.pieces and depth:
+        if self.drafter and self.decoding and depth:
             self._draft = self.drafter.propose(plan(depth)).within(depth)
             self.cache.commit([])  # Drops what a self-draft left pending.
         return [drafted(self.cache, self.text, rows, self._draft)]
@@ -55,41 +49,27 @@ class Request:
         self.cache.commit([*range(self._fed), *(self._fed + node for node in verdict.path)])
         if self.drafter:
             self.drafter.observe(self._draft, verdict, logits)
-        return self.accept(self._draft, verdict, clock())
+        return self._emit(self._draft, verdict, logits, clock())
 
-    def accept(self, draft: Draft, verdict: Verdict, now: float) -> int:
-        """Emit a step's tokens as far as the first reason to stop, and count them."""
+    def _emit(self, draft: Draft, verdict: Verdict, logits: Logits, now: float) -> int:
+        """A step's tokens as far as the first reason to stop. It counts them."""
+        answer, rows = self.answer, [0, *(node + 1 for node in verdict.path)]
         last = verdict.path[-1] if verdict.path else ROOT
         ending: Origin = "correction" if draft.children(last) else "bonus"
-        tokens: list[tuple[int, Origin]] = [(token, "guess") for token in draft.branch(last)]
-        tokens.append((verdict.next_token, ending if draft.guesses else "plain"))
+        accepted = [draft.guesses[node] for node in verdict.path]
+        tokens: list[tuple[int, Origin, str]] = [(g.token, "guess", g.drafter) for g in accepted]
+        tokens.append((int(verdict.next_token), ending if draft.guesses else "plain", ""))
 
-        reason, before = None, len(self.pieces)
-        for token, origin in tokens:
-            if reason := self._emit(token, origin):
+        reason, before, wanted = None, len(answer.pieces), answer.alternatives
+        for row, (token, origin, drafter) in zip(rows, tokens, strict=True):
+            logprob = None if wanted is None else logprob_of(logits[row], token, wanted)
+            if reason := answer.add(token, origin, drafter, logprob):
                 break
-        emitted = len(self.pieces) - before
-        self.tally.record(draft, verdict, emitted, reason is not None, now)
+        emitted = len(answer.pieces) - before
+        answer.tally.record(draft, verdict, emitted, reason is not None, now)
         if reason:
-            self.result = Result(
-                "".join(piece.text for piece in self.pieces),
-                [piece.token_id for piece in self.pieces],
-                reason,
-                self.tally.stats(self.drafter.seconds if self.drafter else {}),
-            )
-            self.pieces[-1] = replace(self.pieces[-1], result=self.result)
+            answer.conclude(reason, self.drafter.seconds if self.drafter else {})
         return emitted
-
-    def _emit(self, token: int, origin: Origin) -> FinishReason | None:
-        self.text.append(token)
-        ended, full = token in self.end_tokens, len(self.text) >= self.max_length
-        text = "" if ended else self.transcript.add(token)
-        if ended or full:
-            text += self.transcript.finish()
-        self.pieces.append(Piece(text, token, origin))
-        if (ended and not (full and self.forced_end)) or self.transcript.stopped:
-            return "stop"
-        return "length" if full else None
 
 
 def drafted(cache: Cache, text: list[int], rows: int, draft: Draft) -> Segment:

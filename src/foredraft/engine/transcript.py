@@ -37,6 +37,16 @@ class Transcript:
         text = self._release(self._decode(self._window)[self._read :])
         return text + self._held
 
+    def would_stop(self, tokens: Callable[[], list[int]]) -> bool:
+        """Whether the last of these tokens, coming next, completes a stop string."""
+        if not self._stops:
+            return False
+        longest = max(len(stop.encode(errors="replace")) for stop in self._stops)
+        recent = tokens()[-longest - 4 :]
+        before = len(self._decode(self._window))
+        text = self._decode(self._window + recent)[before:]
+        return any(stop in text for stop in self._stops)
+
     def _restart(self, window: list[int]) -> None:
         self._window, self._anchor, self._read = window, len(window), len(self._decode(window))
 

@@ -1,18 +1,22 @@
 """Text to tokens and back, through transformers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
+
 from foredraft.core.errors import InputError, ModelError, gist
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
 
 
 class Tokenizer:
     def __init__(self, inner: Any, name: str) -> None:
         self._inner, self._name = inner, name
+        self._tries: dict[tuple[int, tuple[int, ...]], LLTokenizer] = {}
 
     @classmethod
     def load(cls, folder: Path, name: str, trust_remote_code: bool = False) -> "Tokenizer":
@@ -43,7 +47,22 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._inner.chat_template)
 
-    def render(self, messages: Sequence[Message]) -> str:
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether its chat template shows tools to the model."""
+        name = "foredraft_probe"
+        function = {
+            "name": name,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        try:
+            asked = [{"role": "user", "content": "Hello"}]
+            return name in self.render(asked, [{"type": "function", "function": function}])
+        except InputError:
+            return False
+
+    def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """A conversation as the model's prompt, special tokens included."""
         if not self.has_chat_template:
             raise InputError(
@@ -53,7 +72,7 @@ class Tokenizer:
         try:
             return str(
                 self._inner.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=True
+                    list(messages), tools=tools or None, tokenize=False, add_generation_prompt=True
                 )
             )
         except Exception as error:
@@ -86,6 +105,30 @@ class Tokenizer:
         return str(
             self._inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
+
+    def trie(self, vocabulary: int = 0, end_tokens: Collection[int] = ()) -> LLTokenizer:
+        """The tokens as llguidance needs them, padded to a model's vocabulary."""
+        from llguidance.hf import from_tokenizer
+
+        if (key := (vocabulary, tuple(sorted(end_tokens)))) not in self._tries:
+            size = max(vocabulary, max(self.vocabulary.values()) + 1)
+            try:
+                self._tries[key] = from_tokenizer(self._inner, size, list(key[1]) or None)
+            except ValueError as error:
+                raise InputError(
+                    f"llguidance cannot read the tokenizer of {self._name}: {gist(error)}. Leave "
+                    "response_format out, or pick another model.",
+                    option="response_format",
+                ) from error
+        return self._tries[key]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exactly, even for a part of a character."""
+        try:
+            trie = self.trie()
+        except InputError:
+            return self.spelling([token]).encode()
+        return trie.decode_bytes([token]).removeprefix(b"\xff") if token < trie.vocab_size else b""
 
     def spelling(self, tokens: Sequence[int]) -> str:
         """What the tokens add to a text. By themselves they might lose a leading space."""

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from foredraft.api.options import Gamma, Method, Names, checked
+from foredraft.api.method import Gamma, Method
+from foredraft.api.options import Names, checked
 from foredraft.api.runtimes import Setup
-from foredraft.api.teams import require_sound
 from foredraft.core.errors import InputError, TorchMissingError, shown
 
 try:
@@ -46,7 +46,6 @@ def accelerate(
             f"trust_remote_code must be True or False, not {shown(trust_remote_code)}."
         )
     method = Method().updated(checked({"draft": draft, "subdraft": subdraft, "gamma": gamma}))
-    require_sound(method)
     setup = Setup(draft_runtime, device=draft_device).check("draft_")
     return _Accelerator(
         partial(

@@ -1,10 +1,14 @@
 """Gumbel coupling (Daliri et al. 2024): a seed gives the same tokens with any drafter."""
 
+from dataclasses import dataclass
+
 from foredraft.core.draft import ROOT, Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
 
 
+@dataclass(frozen=True)
 class Match:
+    exact = True
     coupled = True
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:

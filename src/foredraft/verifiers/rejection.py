@@ -1,26 +1,32 @@
 """Speculative sampling (Leviathan et al. 2023; Chen et al. 2023)."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
 
 
+@dataclass(frozen=True)
 class Rejection:
+    exact = True
     coupled = False
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
-        """Accept each guess of a chain with probability min(1, p / q)."""
-        tokens = [guess.token for guess in draft.guesses]
-        for node, guess in enumerate(draft.guesses):
-            p, q = sampler.distribution(logits[node], tokens[:node]), guess.q
-            if q is None:
-                q = np.zeros_like(p)
-                q[guess.token] = 1
-            if not sampler.dice.chance(min(1.0, p[guess.token] / q[guess.token])):
-                residual = np.maximum(p - q, 0)
-                # Only rounding can reject a guess when p and q agree everywhere.
-                correction = sampler.dice.pick(residual if residual.any() else p)
-                return Verdict(list(range(node)), correction)
-        bonus = sampler.dice.pick(sampler.distribution(logits[len(tokens)], tokens))
-        return Verdict(list(range(len(tokens))), bonus)
+        return by_rejection(draft, logits, sampler)
+
+
+def by_rejection(draft: Draft, logits: Logits, sampler: Sampler, lenience: float = 1.0) -> Verdict:
+    """Accept each guess of a chain with probability min(1, p / (lenience q))."""
+    tokens = [guess.token for guess in draft.guesses]
+    for node, guess in enumerate(draft.guesses):
+        p = sampler.distribution(logits[node], tokens[:node])
+        q = guess.drawn_from(len(p))
+        if not sampler.dice.chance(min(1.0, p[guess.token] / (lenience * q[guess.token]))):
+            residual = np.maximum(p - q, 0)
+            # Only rounding can reject a guess when p and q agree everywhere.
+            correction = sampler.dice.pick(residual if residual.any() else p)
+            return Verdict(list(range(node)), correction)
+    bonus = sampler.dice.pick(sampler.distribution(logits[len(tokens)], tokens))
+    return Verdict(list(range(len(tokens))), bonus)

@@ -1,0 +1,21 @@
+"""Tokens that a grammar forces are free guesses, and always right."""
+
+from foredraft.core.draft import Logits
+from foredraft.drafters.source import Node, Scene
+from foredraft.hub.grammar import Grammar
+
+
+class Forced:
+    name = "grammar"
+    trust = 2.0
+    lasting = False
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+
+    def guess(self, scene: Scene, node: Node) -> dict[int, float]:
+        token = self._grammar.forced([*scene.text, *node.branch()])
+        return {} if token is None else {token: 0.99}
+
+    def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
+        """It needs only the text."""

@@ -1,0 +1,31 @@
+"""The Big Little Decoder (Kim et al. 2023)."""
+
+import math
+from dataclasses import dataclass
+
+from foredraft.control.pace import Pace
+from foredraft.core.draft import Draft, Logits, Verdict
+from foredraft.core.sampling import Sampler
+
+
+@dataclass(frozen=True)
+class BigLittle:
+    exact = False
+    coupled = True
+
+    fallback: float = 0.6
+    rollback: float = 2.0
+
+    def pace(self) -> Pace:
+        """The small model writes for as long as it is confident."""
+        return Pace(longest=10, least_top=self.fallback)
+
+    def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
+        """Roll back to the first token whose −ln p exceeds the threshold, and replace it."""
+        tokens: list[int] = []
+        for guess in draft.guesses:
+            p = sampler.confidences(logits[len(tokens)], tokens)[guess.token]
+            if not p > 0 or -math.log(p) > self.rollback:
+                break
+            tokens.append(guess.token)
+        return Verdict(list(range(len(tokens))), sampler.draw(logits[len(tokens)], tokens))
