@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft import _native
-from foredraft.api.models import Models
+from foredraft import LLM
 from foredraft.core.contracts import chain
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.machine import usable_cores
@@ -24,8 +23,7 @@ CHUNK = 512
 
 
 def log_probabilities(name: str, weights: str, chunks: list[list[int]]) -> NDArray[np.float32]:
-    runtime = _native.Runtime(_native.available_kernels()[0], usable_cores())
-    model = Models(name, weights, runtime, progress=False).load_target(())
+    model = LLM(name, weights=weights, draft="none")._runner.engine.model
     logits = np.concatenate(
         [model.forward([chain(model.open(), chunk[:-1], CHUNK // 2 - 1)]) for chunk in chunks]
     )

@@ -36,6 +36,28 @@ SUITES: dict[str, dict[str, dict[str, Any]]] = {
         "self:int4, gamma 4": {"draft": "self:int4", "gamma": 4},
         "lookup, gamma 7": {"draft": "lookup", "gamma": 7},
     },
+    "drafters": {
+        "plain": PLAIN,
+        "auto": {},
+        **{name: {"draft": name} for name in ("lookup", "recycle", "self:int4", "self:skip")},
+        "135M": {"draft": DEFAULT_DRAFT},
+        "hierarchy": {"draft": "self:int4", "subdraft": [DEFAULT_DRAFT, "lookup"]},
+        "135M, overlap": {"draft": DEFAULT_DRAFT, "overlap": True},
+    },
+    "lossy": {
+        "plain": PLAIN,
+        **{
+            rule: {"draft": DEFAULT_DRAFT, "verify": rule}
+            for rule in ("lenient", "threshold", "bild")
+        },
+    },
+    "sampling": {
+        "plain": PLAIN,
+        **{
+            rule: {"draft": DEFAULT_DRAFT, "verify": rule}
+            for rule in ("match", "rejection", "block")
+        },
+    },
 }
 
 
@@ -133,9 +155,11 @@ def main() -> None:
     parser = arguments(__doc__, limit=7)
     parser.add_argument("suite", choices=[*SUITES, "copying", "long-context", "python-share"])
     parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--tasks", nargs="+", help="only the prompts of these categories")
     args = parser.parse_args()
     common = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 0}
     llm, cases = LLM(args.model), cases_of(args)
+    cases = [case for case in cases if not args.tasks or case.category in args.tasks]
     if args.suite == "python-share":
         return python_share(llm, cases, common)
     cases = {"copying": [copying()], "long-context": [long_text(cases)]}.get(args.suite, cases)
@@ -145,7 +169,10 @@ def main() -> None:
         for options in suite.values():
             if options.get("draft") == "useless":
                 options["draft"] = useless_draft(Path(folder))
-        twins = {name: twin(llm) for name in suite}
+        twins = {
+            name: LLM(args.model, overlap=True) if options.pop("overlap", False) else twin(llm)
+            for name, options in suite.items()
+        }
 
         def trial(case: Case) -> Trial:
             for each in twins.values():

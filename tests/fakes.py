@@ -10,6 +10,7 @@ from foredraft.core.draft import ROOT, Draft, Guess
 from foredraft.core.sampling import Sampler, Sampling
 from foredraft.drafters.chain import ChainDrafter
 from foredraft.drafters.model import ModelSource, Team
+from foredraft.drafters.paced import PacedDrafter
 from foredraft.drafters.source import Scene
 from foredraft.drafters.tree import TreeDrafter
 from foredraft.engine.answer import Answer
@@ -159,7 +160,7 @@ def knowing(text, gamma, right=None, vocabulary=257):
     return scripted(script)
 
 
-def drafting(*levels, gamma="auto", vocabulary=None):
+def drafting(*levels, gamma="auto", vocabulary=None, pace=None):
     """The real drafter. A level lists classes of free sources, and (name, model) pairs."""
 
     def make(scene, controller):
@@ -179,6 +180,8 @@ def drafting(*levels, gamma="auto", vocabulary=None):
                 for name, model in (each for each in level if isinstance(each, tuple))
             ]
             team = Team([source() for source in level if callable(source)], models)
+        if pace:
+            return PacedDrafter(team, scene, controller, pace())
         if gamma == "auto" and scene.coupled:
             return TreeDrafter(team, scene, controller)
         return ChainDrafter(team, scene, controller, None if gamma == "auto" else gamma)

@@ -176,5 +176,10 @@ def test_drafters_remember_nothing_of_an_unrelated_request(llm, earlier):
 
 def test_drafters_remember_the_earlier_turns_of_a_chat(llm):
     options = {"draft": "recycle", "gamma": 3, "repetition_penalty": 100}
-    llm.generate([1, 2, 3], max_tokens=60, **options)
-    assert llm.generate([1, 2, 3, 4], max_tokens=30, **options).stats.drafted > 0
+    first = llm.generate([1, 2, 3], max_tokens=60, **options).token_ids
+    options["repetition_penalty"] = 0.01  # So that its tokens come again at once.
+    assert llm.generate([1, 2, 3, *first, 4], max_tokens=3, **options).stats.drafted > 0
+    # This prompt starts alike, but could be a stranger's: it does not hold the answer.
+    llm.generate([1, 2, 3], max_tokens=60, **options | {"repetition_penalty": 100})
+    options["repetition_penalty"] = 100
+    assert llm.generate([1, 2, 3, 4], max_tokens=30, **options).stats.drafted == 0

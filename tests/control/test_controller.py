@@ -194,3 +194,33 @@ def test_many_requests_at_once_are_no_slower_than_plain_decoding():
         return machine.clock()
 
     assert seconds(False) / seconds(True) > 0.97
+
+
+def test_rows_go_to_the_requests_whose_guesses_come_true():
+    machine = Machine(script := invented(300), knee=12)
+    skills = {"poor": 0.15, "good": 0.95}
+    requests = {
+        name: machine.start([(name, machine.model(guessing(script, lambda i, s=skill: s), 0.01))])
+        for name, skill in skills.items()
+    }
+    while unfinished := [each for each in requests.values() if each.answer.result is None]:
+        machine.engine.step(unfinished)
+    poor, good = (each.answer.result.stats for each in requests.values())
+    assert (
+        good.drafted / good.steps > 1.5 * poor.drafted / poor.steps
+    )  # Though the poor asks first.
+
+
+def test_guessing_gives_way_to_batching_as_load_rises():
+    def guesses_a_step(count):
+        machine = Machine(script := invented(120), knee=8)
+        levels = [("draft", machine.model(guessing(script, lambda i: 0.7), 0.02))]
+        requests = [machine.start(levels) for _ in range(count)]
+        while unfinished := [each for each in requests if each.answer.result is None]:
+            machine.engine.step(unfinished)
+        stats = [each.answer.result.stats for each in requests]
+        return sum(s.drafted for s in stats) / sum(s.steps for s in stats)
+
+    one, three, many = map(guesses_a_step, (1, 3, 16))
+    assert one > 2 * three > 1
+    assert many < 0.05

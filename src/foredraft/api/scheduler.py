@@ -47,7 +47,12 @@ class Scheduler:
         self._changed = threading.Condition()
         self._taken = False  # The engine and the two lists above belong to whoever set this.
         self._claims = 0  # Threads that wait to have it for something other than a step.
-        self._served = False
+        self._server: threading.Thread | None = None
+
+    @property
+    def alive(self) -> bool:
+        """Whether the thread of `serving` is at work."""
+        return bool((thread := self._server) and thread.is_alive())
 
     @property
     def waiting(self) -> int:
@@ -99,14 +104,14 @@ class Scheduler:
         thread = threading.Thread(
             target=self.work_until, args=(closed.is_set, True), name="foredraft-engine", daemon=True
         )
-        self._served = True
+        self._server = thread
         thread.start()
         try:
             yield
         finally:
             with self._changed:
                 closed.set()
-                self._served = False
+                self._server = None
                 self._changed.notify_all()
             thread.join()
 
@@ -145,7 +150,7 @@ class Scheduler:
                 self._changed.notify_all()
 
     def _can_step(self, serving: bool) -> bool:
-        free = not self._taken and not self._claims and serving == self._served
+        free = not self._taken and not self._claims and serving == bool(self._server)
         return free and bool(self._queue or self._due())
 
     def _due(self) -> list[Ticket]:

@@ -12,6 +12,7 @@ from foredraft.cli.bench import bench
 from foredraft.cli.chat import chat
 from foredraft.cli.generate import generate
 from foredraft.cli.lazy_torch import hide_torch
+from foredraft.cli.skip_search import skip_search
 from foredraft.cli.terminal import NoteHandler, note
 from foredraft.cli.transcribe import transcribe
 from foredraft.core.errors import ForedraftError
@@ -22,7 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, transcribe, bench):
+for command in (generate, chat, transcribe, bench, skip_search):
     app.command()(command)
 for name in ("advise", "audit", "distill", "serve"):
     if find_spec(f"{__name__}.{name}"):

@@ -86,13 +86,17 @@ class Prediction(_Elsewhere):
 
 def foreseen(prediction: Sequence[int], answer: Sequence[int]) -> int:
     """How many tokens of a prediction an answer holds, in runs that show it to be no accident."""
+    return min(_found(prediction, answer), _found(answer, prediction))  # Either may repeat itself.
+
+
+def _found(tokens: Sequence[int], other: Sequence[int]) -> int:
     end = -_HEAD_START - 1  # Without a successor, the last token would be passed over.
-    automaton, match, count, counted = SuffixAutomaton([*_marked(prediction), end]), Match(), 0, 0
-    for length, token in enumerate(_marked(answer), start=1 - _HEAD_START):
+    automaton, match, count, counted = SuffixAutomaton([*_marked(other), end]), Match(), 0, 0
+    for length, token in enumerate(_marked(tokens), start=1 - _HEAD_START):
         match = automaton.follow(match, token)
         if length > 0 and match.length >= _IN_STEP:
             count, counted = count + min(match.length, length - counted), length
-    return min(count, len(prediction))
+    return count
 
 
 class History:

@@ -13,11 +13,16 @@ from fakes import (
     roofline,
     start,
 )
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from foredraft.control.pace import AdaptiveExit
 from foredraft.core.draft import Draft, Guess, Verdict
 from foredraft.core.sampling import Sampler, Sampling
 from foredraft.drafters.lookup import Lookup
 from foredraft.drafters.recycle import Recycle
+from foredraft.verifiers.block import Block
+from foredraft.verifiers.lenient import Lenient
 from foredraft.verifiers.rejection import Rejection
 
 PROMPT = [0, 1, 2, 3, 0, 1, 2, 3, 0]
@@ -77,7 +82,7 @@ def error_of_the_rule(rule, sampling):
     return distance(exact_distribution(decode), target_distribution(sampling, 3))
 
 
-def error_of_the_engine(rule, levels, gamma, sampling=FILTERED):
+def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, pace=None):
     """Also the stats of every run."""
     runs = []
 
@@ -93,7 +98,7 @@ def error_of_the_engine(rule, levels, gamma, sampling=FILTERED):
         team = [[sources[name] for name in level] for level in levels]
         engine, drafter = (
             engine_for(FakeModel(TARGET, clock=clock)),
-            drafting(*team, gamma=gamma, vocabulary=4),
+            drafting(*team, gamma=gamma, vocabulary=4, pace=pace),
         )
         request = start(engine, PROMPT, 4, drafter, sampling=sampling, rule=rule)
         request.sampler.dice = dice
@@ -114,17 +119,51 @@ def test_a_guess_is_accepted_with_probability_p_over_q(q, p, chance):
     assert exact_distribution(accepted)[1] == pytest.approx(chance)
 
 
-@pytest.mark.parametrize(("gamma", "mean"), [(2, 10 / 9), (3, 38 / 27)])
-def test_the_mean_number_accepted_is_the_papers(gamma, mean):
-    p = np.log(np.float32([1 / 3, 2 / 3]))
-
+def mean_accepted(rule, target, draft, gamma):
     def accepted(dice):
-        sampler = Sampler(Sampling(1.0), [0], 2)
+        sampler = Sampler(Sampling(1.0), [0], len(target([0])))
         sampler.dice = dice
-        return len(step(Rejection(), sampler, lambda _: p, lambda _: p[::-1], gamma)) - 1
+        return len(step(rule, sampler, target, draft, gamma)) - 1
 
-    counts = exact_distribution(accepted)
-    assert sum(count * chance for count, chance in counts.items()) == pytest.approx(mean)
+    return sum(count * chance for count, chance in exact_distribution(accepted).items())
+
+
+@pytest.mark.parametrize(
+    ("rule", "gamma", "mean"),
+    [
+        (Rejection(), 2, 10 / 9),
+        (Rejection(), 3, 38 / 27),
+        (Block(), 2, 11 / 9),
+        (Block(), 3, 5 / 3),
+    ],
+)
+def test_the_mean_number_accepted_is_the_papers(rule, gamma, mean):
+    p = np.log(np.float32([1 / 3, 2 / 3]))
+    assert mean_accepted(rule, lambda _: p, lambda _: p[::-1], gamma) == pytest.approx(mean)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.integers(1, 3))
+def test_block_accepts_no_fewer_guesses_than_rejection(seed, gamma):
+    pair = hashed(3, seed, spread=1), hashed(3, seed + 1, spread=1)
+    assert mean_accepted(Block(), *pair, gamma) >= mean_accepted(Rejection(), *pair, gamma) - 1e-12
+
+
+@pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
+def test_a_draft_that_equals_the_target_is_accepted_whole(rule):
+    assert mean_accepted(rule, TARGET, TARGET, 3) == pytest.approx(3)
+
+
+@pytest.mark.parametrize("lenience", [0.2, 0.6])
+def test_lenience_departs_from_the_target_by_at_most_its_factor(lenience):
+    def first_token(dice):
+        sampler = Sampler(Sampling(1.0), list(PROMPT), 4)
+        sampler.dice = dice
+        return tuple(step(Lenient(lenience), sampler, TARGET, DRAFT, 1)[:1])
+
+    lenient, p = exact_distribution(first_token), target_distribution(Sampling(1.0), 1)
+    assert distance(lenient, p) > 0.02
+    assert all(lenient[token] <= p[token] / lenience + 1e-12 for token in p)
 
 
 @pytest.mark.parametrize(
@@ -139,8 +178,9 @@ def test_the_mean_number_accepted_is_the_papers(gamma, mean):
     ],
     ids=["greedy", "unfiltered", "top-k", "top-p", "min-p", "all"],
 )
-def test_the_rule_keeps_the_targets_distribution(sampling):
-    assert error_of_the_rule(Rejection(), sampling) < 1e-12
+@pytest.mark.parametrize("rule", [Rejection(), Block(), Lenient(1)], ids=str)
+def test_the_rule_keeps_the_targets_distribution(rule, sampling):
+    assert error_of_the_rule(rule, sampling) < 1e-12
 
 
 @pytest.mark.parametrize("gamma", [1, 2, "auto"])
@@ -155,11 +195,21 @@ def test_the_rule_keeps_the_targets_distribution(sampling):
     ],
     ids=str,
 )
-def test_the_engine_keeps_the_targets_distribution(levels, gamma):
-    error, runs = error_of_the_engine(Rejection(), levels, gamma)
+@pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
+def test_the_engine_keeps_the_targets_distribution(rule, levels, gamma):
+    error, runs = error_of_the_engine(rule, levels, gamma)
     assert error < 1e-12
     assert any(stats.accepted for stats in runs)
     assert any(stats.accepted < stats.drafted for stats in runs)
+
+
+@pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
+def test_an_exit_after_an_unlikely_guess_keeps_the_targets_distribution(rule):
+    pace = lambda: AdaptiveExit(least_guess=0.4)  # noqa: E731
+    error, runs = error_of_the_engine(rule, [["draft"]], "auto", pace=pace)
+    assert error < 1e-12
+    # There is room for two guesses after the first token. Some runs make both, and some one.
+    assert {len(stats.acceptance_by_depth) for stats in runs if stats.alpha == 1} == {1, 2}
 
 
 def test_a_draft_that_lacks_some_tokens_keeps_the_targets_distribution():

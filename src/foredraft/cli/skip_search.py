@@ -1,0 +1,80 @@
+"""foredraft skip-search"""
+
+import os
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from foredraft.cli.options import Raw, Shared, with_shared
+from foredraft.cli.terminal import note
+from foredraft.core.errors import InputError
+
+
+@with_shared
+def skip_search(
+    shared: Shared,
+    out: Annotated[Path, typer.Option(help="The JSON file to write.")],
+    prompts: Annotated[Path | None, typer.Option(help="Default: a built-in set.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="Time each set on this many prompts.")] = 4,
+    minutes: Annotated[float, typer.Option(help="The time to search for.")] = 10,
+    raw: Raw = False,
+) -> None:
+    """Find the sublayers that --draft self:skip=FILE should pass over."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from foredraft.api.skip_sets import usual_set, write_set
+    from foredraft.workbench.prompt_files import builtin_cases, read_cases
+    from foredraft.workbench.skip_search import SkipSearch
+
+    if not 0 < minutes <= 1e5:
+        raise InputError(f"--minutes must be above 0 and at most 100,000, not {minutes}.")
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists. Remove it, or pick another path.")
+    if not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK | os.X_OK)):
+        raise InputError(f"{out} cannot be written. Pick a folder that exists and is writable.")
+    options = {"max_tokens": 24, "seed": 0, **shared.request()}
+    cases = read_cases(prompts) if prompts else builtin_cases()
+    llm = replace(shared, draft=["self:skip"], subdraft=None).load()
+    usable = []
+    for case in cases:
+        try:
+            llm.stream(case.prompt, raw=raw, **options)  # It runs only when it is read.
+            usable.append(case)
+        except InputError as error:
+            note(f"Skipping {case.place}: {error}")
+    if not usable:
+        raise InputError("The model can take none of the prompts. Give others.")
+
+    search = SkipSearch(llm, usable[:: max(len(usable) // limit, 1)][:limit], raw, options)
+    checkpoint, console = llm._runner.models.checkpoint, Console(stderr=True)
+    write_set(out, checkpoint, usual_set(search.sublayers), {})
+    started, best, plain, tried = time.monotonic(), None, None, 0
+    try:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("Searching", total=60 * minutes)
+            plain = search.plain_speed(started + 60 * minutes)
+            for finding in search.findings(started + 60 * minutes):
+                tried += 1
+                if best is None or finding.tokens_per_second > best.tokens_per_second:
+                    best = finding
+                    speeds = {"plain": plain, "skipping": best.tokens_per_second}
+                    write_set(out, checkpoint, best.skipped, {"tokens_per_second": speeds})
+                title = f"{tried} sets, the best at {best.tokens_per_second:.1f} tokens/s"
+                bar.update(task, completed=time.monotonic() - started, description=title)
+    finally:  # Ctrl-C keeps the best so far.
+        if best and plain:
+            note(
+                f"The best of {tried} sets skips {len(best.skipped)} of {len(search.sublayers)} "
+                f"sublayers: {best.tokens_per_step:.2f} tokens a step, "
+                f"{best.tokens_per_second / plain:.2f} times the speed of plain decoding."
+            )
+            if best.tokens_per_second < 1.05 * plain:
+                note("Skipping does not pay here. Let --draft be auto.")
+        else:
+            note("No set was measured in time, so the file holds the usual one.")
+        print(f"--draft {shlex.quote(f'self:skip={out}')}")
