@@ -8,8 +8,9 @@
 namespace foredraft {
 namespace {
 
-constexpr int kStrip = 4;  // Vectors across a tile.
-constexpr int kTileQueries = kAccumulators / kStrip;
+// Vectors across a tile. With 16 registers, the sums of many queries leave room for only one group.
+constexpr int strip_width(int queries) { return kAccumulators > 12 || queries <= 2 ? 4 : kParts; }
+constexpr int kTileQueries = kAccumulators / strip_width(kAccumulators);
 
 INLINE F32 load_cached(const float* from) { return load(from); }
 INLINE F32 load_cached(const uint16_t* from) { return load_f16(from); }
@@ -29,7 +30,8 @@ struct Strip {
 };
 
 template <int R, int V, class T>
-void strip_tile(const Strip<T>& s) {
+NOINLINE void strip_tile(const Strip<T>& given) {
+  const Strip<T> s = given;
   F32 sums[R][V];
   UNROLL for (int r = 0; r < R; ++r) {
     UNROLL for (int v = 0; v < V; ++v) {
@@ -56,17 +58,16 @@ void strip_tile(const Strip<T>& s) {
 
 template <class T>
 void multiply_strip(Strip<T> s, int rows, int groups) {
-  constexpr int kGroups = kStrip / kParts;
-  for (;; groups -= kGroups) {
-    with_constant<kTileQueries>(rows, [&](auto r) {
-      with_constant<kGroups>(least(groups, kGroups), [&](auto g) {
-        strip_tile<decltype(r)::value, decltype(g)::value * kParts>(s);
-      });
-    });
-    if (groups <= kGroups) return;
-    s.right += kGroups * s.group_stride;
-    s.out += kGroups * kLanes;
-  }
+  with_constant<kTileQueries>(rows, [&](auto r) {
+    constexpr int R = decltype(r)::value, kGroups = strip_width(R) / kParts;
+    for (;; groups -= kGroups) {
+      with_constant<kGroups>(least(groups, kGroups),
+                             [&](auto g) { strip_tile<R, decltype(g)::value * kParts>(s); });
+      if (groups <= kGroups) return;
+      s.right += kGroups * s.group_stride;
+      s.out += kGroups * kLanes;
+    }
+  });
 }
 
 void rotate(float* x, int dim, const float* angles) {
@@ -123,9 +124,15 @@ float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
   const float scale = scoring.cap ? 1 : scoring.scale;
   for (int i = 0; i < query.first - begin; ++i) scores[i] = -kInfinity;
   for (int i = length; i < round_up(length, kLanes); ++i) scores[i] = -kInfinity;
-  F32 peaks = splat(-kInfinity);
-  for (int i = 0; i < length; i += kWidth) peaks = larger(load(scores + i), peaks);
-  const float peak = largest(peaks);
+  F32 peaks[kParts];
+  UNROLL for (int part = 0; part < kParts; ++part) peaks[part] = splat(-kInfinity);
+  for (int i = 0; i < length; i += kLanes) {
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      peaks[part] = larger(load(scores + i + part * kWidth), peaks[part]);
+    }
+  }
+  UNROLL for (int part = 1; part < kParts; ++part) peaks[0] = larger(peaks[part], peaks[0]);
+  const float peak = largest(peaks[0]);
   return sum_over(length, [&](int i) {
     const F32 weights = exponential((load(scores + i) - peak) * scale);
     store(scores + i, weights);

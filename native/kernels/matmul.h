@@ -146,6 +146,20 @@ void run_tile(Tile tile) {
   }
 }
 
+// A tile of few rows spends a quarter of its time on widening 16-bit weights. From this many tiles
+// on, they are widened once for all.
+template <Format F>
+constexpr int kWideningTiles = bits_of(F) == 16 && kAccumulators <= 12 ? 3 : 0;
+
+template <Format F>
+void widen(const char* from, int blocks, float* to) {
+  for (int pair = 0; pair < blocks * kBlock / 2; ++pair, from += kLine, to += 2 * kLanes) {
+    UNROLL for (int v = 0; v < 2 * kParts; ++v) {
+      store(to + v * kWidth, load_weights<F>(from, v / kParts, v % kParts));
+    }
+  }
+}
+
 template <Format F>
 void multiply_as(const Product& product) {
   constexpr int kTileRows = kRoom<F> / most(kParts, 2);
@@ -163,20 +177,35 @@ void multiply_as(const Product& product) {
   for (int block = 0; block < product.blocks; block += kChunkBlocks) {
     const int end = least(block + kChunkBlocks, product.blocks);
     const size_t turn = end - block == kChunkBlocks ? share : panel_bytes(F, end - block) / tiles;
-    size_t ahead = panel_bytes(F, block) + kChunk - share + kPrefetchBytes;
-    for (int t = 0, row = 0; t < tiles; ++t, ahead += turn) {
-      const int count = short_tile + (t < long_tiles);
-      const Tile tile{{product.panels[0], product.panels[1]},
-                      block,
-                      end,
-                      static_cast<const char*>(product.inputs) + row * kRowBytes,
-                      rows,
-                      sums + row * kSumsStride,
-                      ahead,
-                      step};
-      with_constant<kTileRows>(count, [&](auto r) { run_tile<F, decltype(r)::value>(tile); });
-      row += count;
+    const auto each_tile = [&](Tile tile, auto run) {
+      for (int t = 0; t < tiles; ++t, tile.prefetch_from += turn) {
+        const int count = short_tile + (t < long_tiles);
+        with_constant<kTileRows>(count, [&](auto r) { run(r, tile); });
+        tile.inputs = static_cast<const char*>(tile.inputs) + count * kRowBytes;
+        tile.sums += count * kSumsStride;
+      }
+    };
+    const size_t ahead = panel_bytes(F, block) + kChunk - share + kPrefetchBytes;
+    if constexpr (kWideningTiles<F> > 0) {
+      if (tiles >= kWideningTiles<F>) {
+        alignas(64) float wide[kChunkBlocks * kBlock * kLanes];
+        const char* const panel = reinterpret_cast<const char*>(wide);
+        const char* inputs = static_cast<const char*>(product.inputs) + block * kRowBytes * rows;
+        for (int p = 0; p < 2; ++p) {
+          widen<F>(product.panels[p] + block_offset(F, block), end - block, wide);
+          const size_t stored = uintptr_t(product.panels[p]) - uintptr_t(panel);
+          each_tile({{panel}, 0, end - block, inputs, rows, sums + p * kLanes, stored + ahead,
+                     (step + 1) / 2},
+                    [](auto r, const Tile& tile) {
+                      float_tile<Format::f32, decltype(r)::value, 1>(tile);
+                    });
+        }
+        continue;
+      }
     }
+    each_tile({{product.panels[0], product.panels[1]}, block, end, product.inputs, rows, sums,
+               ahead, step},
+              [](auto r, const Tile& tile) { run_tile<F, decltype(r)::value>(tile); });
   }
 
   for (int row = 0; row < rows; ++row) {

@@ -56,16 +56,20 @@ constexpr T most(T a, T b) {
   return a > b ? a : b;
 }
 
+// With memcpy instead, GCC takes a vector for a wide integer, and keeps running sums on the stack.
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
 template <class V = F32>
 INLINE V load(const void* from) {
-  V value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 
 template <class V>
 INLINE void store(void* to, V value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<V>*>(to)->value = value;
 }
 
 INLINE F32 splat(float x) { return x - F32{}; }
