@@ -194,7 +194,13 @@ void multiply_as(const Product& product) {
         for (int p = 0; p < 2; ++p) {
           widen<F>(product.panels[p] + block_offset(F, block), end - block, wide);
           const size_t stored = uintptr_t(product.panels[p]) - uintptr_t(panel);
-          each_tile({{panel}, 0, end - block, inputs, rows, sums + p * kLanes, stored + ahead,
+          each_tile({{panel},
+                     0,
+                     end - block,
+                     inputs,
+                     rows,
+                     sums + p * kLanes,
+                     stored + ahead,
                      (step + 1) / 2},
                     [](auto r, const Tile& tile) {
                       float_tile<Format::f32, decltype(r)::value, 1>(tile);
@@ -203,8 +209,14 @@ void multiply_as(const Product& product) {
         continue;
       }
     }
-    each_tile({{product.panels[0], product.panels[1]}, block, end, product.inputs, rows, sums,
-               ahead, step},
+    each_tile({{product.panels[0], product.panels[1]},
+               block,
+               end,
+               product.inputs,
+               rows,
+               sums,
+               ahead,
+               step},
               [](auto r, const Tile& tile) { run_tile<F, decltype(r)::value>(tile); });
   }
 

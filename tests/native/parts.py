@@ -65,8 +65,8 @@ def softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def attend(qkv, heads, kv_heads, scale, angles=None, kept_as=float):
-    """Causal attention. `kept_as` is the type of the cache."""
+def attend(qkv, heads, kv_heads, scale, angles=None, kept_as=float, causal=True, bias=None):
+    """`kept_as` is the type of the cache, and `bias` is [head, relative position]."""
     rows = len(qkv)
     x = qkv.astype(float).reshape(rows, heads + 2 * kv_heads, -1)
     if angles is not None:
@@ -75,16 +75,21 @@ def attend(qkv, heads, kv_heads, scale, angles=None, kept_as=float):
         x[:, : heads + kv_heads] = np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
     kept = x[:, heads:].astype(kept_as).astype(float).repeat(heads // kv_heads, 1)
     keys, values = np.split(kept, 2, 1)
-    scores = np.einsum("qhd,khd->hqk", x[:, :heads], keys) * scale
-    weights = softmax(np.where(np.tri(rows, dtype=bool), scores, -np.inf))
+    scores = np.einsum("qhd,khd->hqk", x[:, :heads], keys)
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        scores += bias[
+            :, reach + np.clip(np.arange(rows) - np.arange(rows)[:, None], -reach, reach)
+        ]
+    weights = softmax(np.where(np.tri(rows, dtype=bool) | (not causal), scores * scale, -np.inf))
     return np.einsum("hqk,khd->qhd", weights, values).reshape(rows, -1)
 
 
 VOCABULARY, CONTEXT = 101, 200
 
 
-def transformer(runtime, format=Format.f32, layers=2):
-    """A program with every kind of operation, none of a round size."""
+def transformer(runtime, format=Format.f32, layers=2, streams=None):
+    """A program with no round size. `streams` collects the values of its residual stream."""
     width, inner, heads, kv_heads, dim = 70, 90, 4, 2, 18
     program = _native.Program(runtime, CONTEXT)
 
@@ -101,13 +106,15 @@ def transformer(runtime, format=Format.f32, layers=2):
     angles = program.add(_native.rotary_angles([0.5**i for i in range(dim // 2)]), [])
     x = program.add(_native.embed_tokens(weights(VOCABULARY, width)), [])
     x = program.add(_native.add_positions(weights(CONTEXT, width)), [x])
+    streams = [] if streams is None else streams
+    streams.append(x)
     for _ in range(layers):
         h = dense((heads + 2 * kv_heads) * dim, width, norm(x, False))
         h = program.add(_native.attention(heads, kv_heads, dim, 0.25, dim), [h, angles])
-        x = dense(width, heads * dim, h, x)
+        streams.append(x := dense(width, heads * dim, h, x))
         h = dense(2 * inner, width, norm(x, True))
         h = program.add(_native.activate(Activation.silu, inner, True), [h])
-        x = dense(width, inner, h, x)
+        streams.append(x := dense(width, inner, h, x))
     dense(VOCABULARY, width, norm(x, False))
     return program
 

@@ -74,6 +74,7 @@ def test_no_series_of_calls_on_a_cache_harms_the_program(data, kernels, cache_fo
         parents = [draw(st.integers(-1, node - 1)) for node in range(count + 1)]
         attempt(draw, program.forward, [(slots, start, parents, text(count), 1)], [0, 5, 6])
         attempt(draw, slots.gather, start, [start + 1, start + count + 1])
+        attempt(draw, slots.prefix, start)
         attempt(draw, slots.release_after, draw(st.integers(0, CONTEXT)))
     assert same_bits(prefill(program, text(3)), expected)
 
@@ -97,6 +98,8 @@ def test_any_operation_that_can_be_built_can_be_run(data, kernels, format, width
         ((_native.activate, Activation.gelu, width, True), [2 * width]),
         ((_native.attention, 4, 2, 2 * width, 1.0, 2 * width), [16 * width, 2 * width]),
         ((_native.attention, 4, 2, 2 * width, 1.0, 2, 3, 5.0), [16 * width, 2]),
+        ((_native.attention, 1, 1, width, 1.0, 0, 2, 0.0, False, [1.0] * 3), [3 * width]),
+        ((_native.memorize, 2, width), [4 * width]),
         ((_native.normalize_heads, ones, width, 2 * width, 1e-5), [2 * width]),
         ((_native.scale, width, 2.0), [width]),
         ((_native.add, width), [width, width]),

@@ -63,6 +63,21 @@ def test_soft_cap_is_a_scaled_tanh_near_zero_and_far_from_it(kernels):
     np.testing.assert_allclose(found, 30 * np.tanh(x.astype(np.float64) / 30), rtol=2e-6)
 
 
+@every_kernel_set
+def test_norm_of_heads_leaves_the_rest_of_the_row_alone(kernels):
+    x, weight = normal(11, 70), normal(3, 18)
+    heads = x[:, :54].astype(float).reshape(11, 3, 18)
+    expected = heads / np.sqrt((heads**2).mean(2, keepdims=True) + 0.01) * weight
+    found = run(runtime(kernels), _native.normalize_heads(weight.ravel().tolist(), 18, 70, 0.01), x)
+    assert error(found, np.hstack([expected.reshape(11, 54), x[:, 54:]])) < 2e-6
+
+
+def test_scale_and_add_round_as_float32_does():
+    x, y = normal(2, 300, 70)
+    np.testing.assert_array_equal(run(runtime(), _native.scale(70, 0.3), x), x * np.float32(0.3))
+    np.testing.assert_array_equal(run(runtime(), _native.add(70), x, y), x + y)
+
+
 def test_rotary_angles_are_cosines_and_then_sines():
     frequencies = np.float32([1, 0.3, 1e-4])
     operation = _native.rotary_angles(frequencies.tolist())
@@ -72,10 +87,12 @@ def test_rotary_angles_are_cosines_and_then_sines():
 
 
 @every_kernel_set
-def test_each_position_adds_its_own_row(kernels):
+@pytest.mark.parametrize("offset", [0, 2])
+def test_each_position_adds_its_own_row(kernels, offset):
     table, exact = matrix(runtime(kernels), Format.bf16, normal(50, 70))
     x = normal(41, 70)
-    assert error(run(runtime(kernels), _native.add_positions(table), x), x + exact[:41]) < 1e-7
+    found = run(runtime(kernels), _native.add_positions(table, offset), x)
+    assert error(found, x + exact[offset:][:41]) < 1e-7
 
 
 @every_kernel_set

@@ -102,6 +102,37 @@ def test_cache_grows_and_shrinks_by_pages():
     assert same_bits(found, prefill(program, text(129))[65:])
 
 
+@pytest.mark.parametrize("slots", [0, 5, 64, 129])
+def test_prefix_of_a_cache_goes_on_alike_and_leaves_the_original_alone(slots):
+    program, tokens = program_for(), text(129)
+    original = program.new_cache(Format.f32)
+    program.forward([chain(original, tokens)], [])
+    copy = original.prefix(slots)
+    assert copy.bytes == -(-slots // _native.PAGE_SLOTS) * original.page_bytes
+    for cache, start in [(copy, slots), (original, 129)]:
+        found = program.forward([chain(cache, [7, 8], start)], [])
+        assert same_bits(found, prefill(program, [*tokens[:start], 7, 8])[start:])
+
+
+@pytest.mark.parametrize("skipped", [(0, 1), (2, 3), (4, 5), (0, 1, 2, 3)])
+def test_bypassing_layers_gives_a_shorter_model_that_takes_the_same_caches(skipped):
+    """All the layers have the same weights, so it does not matter which are left."""
+    whole = transformer(runtime(), layers=3, streams=(streams := []))
+    shorter = whole.bypassing([(streams[i + 1], streams[i]) for i in skipped])
+    cache = whole.new_cache(Format.f32)
+    del whole
+    expected = prefill(transformer(runtime(), layers=3 - len(skipped) // 2), text(9))
+    assert same_bits(shorter.forward([chain(cache, text(9))], []), expected)
+
+
+def test_bypassing_refuses_a_shortcut_that_leads_nowhere():
+    program = transformer(runtime(), layers=1, streams=(streams := []))
+    first, second, last = streams
+    for shortcut in [(first, second), (first, first), (second, -1), (second, 0), (last + 9, first)]:
+        with pytest.raises(ValueError, match="shortcut"):
+            program.bypassing([shortcut])
+
+
 def test_float16_cache_is_half_the_size():
     wide, narrow = (program_for().new_cache(format).page_bytes for format in CACHE_FORMATS)
     assert wide == 2 * narrow > 0

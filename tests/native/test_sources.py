@@ -1,0 +1,140 @@
+"""What an encoder-decoder adds to the core: given rows, unmasked attention, and recalled caches."""
+
+import gc
+
+import numpy as np
+import pytest
+from native.parts import (
+    attend,
+    chain,
+    error,
+    every_kernel_set,
+    normal,
+    run,
+    runtime,
+    same_bits,
+    softmax,
+)
+
+from foredraft import _native
+from foredraft._native import Format
+
+HEADS, DIM = 3, 18
+WIDTH = HEADS * DIM
+
+
+def reading(own, width, *operations):
+    """A program that gives its rows to each of the operations."""
+    program = _native.Program(own, 200)
+    rows = program.add(_native.given(width), [])
+    for operation in operations:
+        program.add(operation, [rows])
+    return program
+
+
+def forward(program, cache, rows):
+    return program.forward([chain(cache, [0] * len(rows))], [], given=rows)
+
+
+def memorized(own, keys_and_values, format=Format.f32):
+    bridge = reading(own, 2 * WIDTH, _native.memorize(HEADS, DIM))
+    forward(bridge, memory := bridge.new_cache(format), keys_and_values)
+    return memory
+
+
+def decoder(own, layer=0, heads=HEADS):
+    return reading(own, WIDTH, _native.cross_attention(heads, WIDTH // heads, 0.25, layer))
+
+
+def recalling(program, memory, slots):
+    cache = program.new_cache(Format.f32)
+    cache.recall(memory, slots)
+    return cache
+
+
+def consult(queries, keys_and_values):
+    keys, values = np.split(keys_and_values.astype(float).reshape(-1, 2 * HEADS, DIM), 2, 1)
+    weights = softmax(np.einsum("qhd,khd->hqk", queries.reshape(-1, HEADS, DIM), keys) * 0.25)
+    return np.einsum("hqk,khd->qhd", weights, values).reshape(-1, WIDTH)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("reach", [0, 1, 20])
+def test_attention_with_a_relative_bias_matches_float64(kernels, causal, reach):
+    bias = normal(HEADS, 2 * reach + 1)
+    operation = _native.attention(HEADS, HEADS, DIM, 0.25, 0, 0, 0, causal, bias.ravel().tolist())
+    for rows in (1, 7, 65, 140):
+        qkv = normal(rows, 3 * WIDTH)
+        expected = attend(qkv, HEADS, HEADS, 0.25, causal=causal, bias=bias)
+        assert error(run(runtime(kernels), operation, qkv), expected) < 2e-6, rows
+
+
+def test_layers_of_an_encoder_take_turns_in_one_layer_of_cache():
+    one, three = (
+        reading(
+            runtime(), 3 * WIDTH, *[_native.attention(HEADS, HEADS, DIM, 1, 0, 0, 0, False)] * n
+        )
+        for n in (1, 3)
+    )
+    assert one.new_cache(Format.f32).page_bytes == three.new_cache(Format.f32).page_bytes > 0
+    with pytest.raises(ValueError, match="whole chain"):
+        three.forward([(three.new_cache(Format.f32), 0, [-1, -1], [0, 0], 2)], [], normal(2, 162))
+
+
+@every_kernel_set
+@pytest.mark.parametrize("kept_as", [np.float32, np.float16])
+@pytest.mark.parametrize("slots", [1, 17, 64, 131])
+def test_cross_attention_sees_the_recalled_slots_with_the_same_bits_in_any_pass(
+    kernels, kept_as, slots
+):
+    own, source, queries = runtime(kernels), normal(140, 2 * WIDTH), normal(70, WIDTH)
+    memory = memorized(own, source, Format.f32 if kept_as is np.float32 else Format.f16)
+    program = decoder(own)
+    cache = recalling(program, memory, slots)
+    found = forward(program, cache, queries)
+    assert error(found, consult(queries, source[:slots].astype(kept_as))) < 2e-6
+    for rows in (1, 2, 3, 7, 13):
+        assert same_bits(forward(program, cache, queries[:rows]), found[:rows]), rows
+
+
+def test_each_segment_of_a_pass_reads_its_own_source_which_stays_alive():
+    program, queries = decoder(runtime()), normal(4, WIDTH)
+    sources = [normal(rows, 2 * WIDTH) for rows in (5, 70)]
+    caches = [recalling(program, memorized(runtime(), each), len(each)) for each in sources]
+    caches[1] = caches[1].prefix(0)
+    gc.collect()
+    found = program.forward([chain(cache, [0, 0]) for cache in caches], [], given=queries)
+    expected = np.vstack([consult(queries[:2], sources[0]), consult(queries[2:], sources[1])])
+    assert error(found, expected) < 2e-6
+
+
+def test_recall_refuses_what_could_not_be_read():
+    program, memory = decoder(runtime()), memorized(runtime(), normal(5, 2 * WIDTH))
+    cache = recalling(program, memory, 5)
+    for slots in (-1, 0, _native.PAGE_SLOTS + 1):
+        with pytest.raises(ValueError, match="slots"):
+            cache.recall(memory, slots)
+    foreign = memorized(runtime(threads=1), normal(5, 2 * WIDTH))
+    for holder, source in [(memory, memory), (memory, cache), (cache, foreign)]:
+        with pytest.raises(ValueError, match="another cache of the same runtime"):
+            holder.recall(source, 1)
+
+
+@pytest.mark.parametrize("fault", ["no source", "layer", "heads", "released"])
+def test_cross_attention_refuses_a_source_that_does_not_fit(fault):
+    program = decoder(runtime(), layer=int(fault == "layer"), heads=2 if fault == "heads" else 3)
+    memory, cache = memorized(runtime(), normal(70, 2 * WIDTH)), program.new_cache(Format.f32)
+    if fault != "no source":
+        cache.recall(memory, 70)
+    if fault == "released":
+        memory.release_after(3)
+    with pytest.raises(ValueError, match="no source that fits"):
+        forward(program, cache, normal(1, WIDTH))
+
+
+@pytest.mark.parametrize("rows", [None, normal(1, 4), normal(3, 4), normal(2, 5)])
+def test_given_rows_must_be_one_for_each_token(rows):
+    program = reading(runtime(), 4)
+    with pytest.raises(ValueError, match="given rows"):
+        program.forward([chain(program.new_cache(Format.f32), [0, 0])], [], given=rows)
