@@ -1,6 +1,7 @@
 """Translation, summaries and transcription: Foredraft, transformers and CTranslate2, greedy.
 
-All three compute in float32 from the same checkpoint, and take turns input by input.
+All three compute in float32 from the same checkpoint, and take turns input by input. CTranslate2
+reads its settings, such as CT2_USE_MKL, from the environment.
 """
 
 import argparse
@@ -42,7 +43,10 @@ def text_cases(args: argparse.Namespace, checkpoint: Checkpoint) -> list[Case]:
 
 def clips(folder: Path) -> dict[str, Any]:
     """Each WAV file, and all of them joined."""
-    found = {path.name: np.concatenate(list(AudioFile(path).blocks(RATE))) for path in sorted(folder.glob("*.wav"))}
+    found = {
+        path.name: np.concatenate(list(AudioFile(path).blocks(RATE)))
+        for path in sorted(folder.glob("*.wav"))
+    }
     return found | {"joined": np.concatenate(list(found.values()))[: 30 * RATE]}
 
 
@@ -50,9 +54,13 @@ def listening(llm: LLM, audio: dict[str, Any], **options: Any) -> Contestant:
     def run(case: Case) -> Run:
         llm.reset()
         started = clock()
-        heard = llm.transcribe(audio[str(case.prompt)], sampling_rate=RATE, language="en", **options)
+        heard = llm.transcribe(
+            audio[str(case.prompt)], sampling_rate=RATE, language="en", **options
+        )
         s, seconds = heard.stats, clock() - started
-        return Run(heard.token_ids, s.prompt_tokens, s.steps, seconds - s.decode_seconds, s.decode_seconds)
+        return Run(
+            heard.token_ids, s.prompt_tokens, s.steps, seconds - s.decode_seconds, s.decode_seconds
+        )
 
     return run
 
@@ -69,7 +77,9 @@ class Stopwatch(transformers.StoppingCriteria):
         return torch.zeros(1, dtype=torch.bool)
 
 
-def by_transformers(model: Any, read: Callable[[Case], Any], skip: int, **options: Any) -> Contestant:
+def by_transformers(
+    model: Any, read: Callable[[Case], Any], skip: int, **options: Any
+) -> Contestant:
     def run(case: Case) -> Run:
         started, watch = clock(), Stopwatch()
         criteria = transformers.StoppingCriteriaList([watch])
@@ -81,7 +91,9 @@ def by_transformers(model: Any, read: Callable[[Case], Any], skip: int, **option
 
 
 def translating(folder: str, checkpoint: Checkpoint, most: int) -> Contestant:
-    translator = ctranslate2.Translator(folder, compute_type="float32", intra_threads=usable_cores())
+    translator = ctranslate2.Translator(
+        folder, compute_type="float32", intra_threads=usable_cores()
+    )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
     written = checkpoint.generation_config
     forced = [written["forced_bos_token_id"]] if "forced_bos_token_id" in written else []
@@ -134,6 +146,7 @@ def main() -> None:
     parser.add_argument("--assistant", help="a draft for the assisted generation of transformers")
     parser.add_argument("--draft", action="append", default=[], help="race this draft of ours too")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--converted", type=Path, help="keep CTranslate2's model in this folder")
     args = parser.parse_args()
     torch.set_num_threads(usable_cores())
     transformers.logging.set_verbosity_error()
@@ -152,7 +165,9 @@ def main() -> None:
             return checkpoint.extractor(clip, sampling_rate=RATE, return_tensors="pt")
     else:
         cases, most = text_cases(args, checkpoint), args.max_tokens
-        runners = {n: contestant(twin(llm), draft=d, max_tokens=most) for n, d in drafts.items()}
+        runners = {
+            n: contestant(twin(llm), draft=d, max_tokens=most, beams=1) for n, d in drafts.items()
+        }
         options, head = {"max_new_tokens": most, "skip": 1}, transformers.AutoModelForSeq2SeqLM
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
 
@@ -168,10 +183,14 @@ def main() -> None:
             modes["prompt lookup"] = {"prompt_lookup_num_tokens": 10}
         for name, mode in modes.items():
             runners[f"transformers {name}"] = by_transformers(model, read, **options, **mode)
-        with tempfile.TemporaryDirectory() as folder:
-            ctranslate2.converters.TransformersConverter(args.model).convert(folder, force=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = str(args.converted or Path(scratch, "model"))
+            if not Path(folder).exists():
+                ctranslate2.converters.TransformersConverter(args.model).convert(folder)
             runners["CTranslate2"] = (
-                hearing(folder, checkpoint, read) if speech else translating(folder, checkpoint, most)
+                hearing(folder, checkpoint, read)
+                if speech
+                else translating(folder, checkpoint, most)
             )
     list(race(runners, cases[:1]))  # The first passes touch fresh memory.
     report(race(runners, cases), args.out)

@@ -61,11 +61,21 @@ def test_so_it_does_with_timestamps_or_a_task(llm, oracle, ours, theirs):
     assert llm.transcribe(audio, **ours).token_ids == oracle(audio, **theirs)
 
 
-def test_a_smaller_whisper_drafts_without_changing_a_token():
-    small, audio = LLM("openai/whisper-small", draft=TINY, gamma=4), np.concatenate(clips())
-    drafted = small.transcribe(audio, timestamps=True)
+def test_auto_lets_a_smaller_whisper_draft_without_changing_a_token():
+    small, audio = LLM("openai/whisper-small"), np.concatenate(clips())
+    drafted = small.transcribe(audio, timestamps=True, gamma=4)
     assert drafted.token_ids == small.transcribe(audio, timestamps=True, draft="none").token_ids
-    assert drafted.stats.tokens_per_step > 2
+    assert drafted.stats.drafters[TINY].accepted > len(drafted.token_ids) / 2
+
+
+def test_a_transcript_says_whether_a_lossy_rule_had_a_hand_in_it(llm):
+    assert llm.transcribe(clips()[1], draft="self:int8").exact
+    assert not llm.transcribe(clips()[1], draft="self:int8", verify="bild").exact
+
+
+def test_beams_give_the_tokens_of_transformers(llm, oracle):
+    audio = clips()[2]
+    assert llm.transcribe(audio, beams=3).token_ids == oracle(audio, num_beams=3)
 
 
 @pytest.mark.parametrize("pauses", [True, False], ids=["cut at pauses", "cut inside words"])
@@ -146,6 +156,7 @@ def test_a_text_model_refuses_audio(checkpoint):
         ("a.wav", {"sampling_rate": RATE}, "is for arrays"),
         ("a.wav", {"translate": "de"}, "True or False"),
         (silence(1), {"language": "yue"}, "does not know Cantonese"),
+        (silence(1), {"logprobs": 2}, "not for a transcript"),
         (silence(1), {"max_tokens": 0}, "max_tokens must be"),
     ],
 )

@@ -45,6 +45,7 @@ class Listener:
         )
         self.language = self._dialect.settle(language, translate)
         self.stats = WindowStats()
+        self.exact = True
 
     def hear(
         self,
@@ -72,6 +73,7 @@ class Listener:
         result = pieces[-1].result
         assert result is not None
         self.stats.add(result.stats, pieces)
+        self.exact &= result.exact
         if doubt > _LIKELY and self._confidence(prompt, result.token_ids, source) < _UNSURE:
             return None
 

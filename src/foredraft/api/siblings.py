@@ -18,11 +18,13 @@ _SIBLINGS = {
     ("gemma2", 256000): ("google/gemma-2-2b", "google/gemma-2-2b-it"),
     ("gemma3_text", 262144): ("google/gemma-3-270m", "google/gemma-3-270m-it"),
     ("gemma3_text", 262208): ("google/gemma-3-270m", "google/gemma-3-270m-it"),
+    ("t5", 32128): ("google-t5/t5-small", "google-t5/t5-small"),
+    ("gated t5", 32128): ("google/flan-t5-small", "google/flan-t5-small"),
     ("whisper", 51864): ("openai/whisper-tiny.en", "openai/whisper-tiny.en"),
     ("whisper", 51865): ("openai/whisper-tiny", "openai/whisper-tiny"),
     ("whisper", 51866): ("openai/whisper-tiny", "openai/whisper-tiny"),
 }
-# Known ahead, so that one too large to help is never downloaded.
+# Known ahead, so that one too large to help is never downloaded. An encoder is not counted.
 _PARAMETERS = {
     "distilbert/distilgpt2": 82e6,
     "HuggingFaceTB/SmolLM2-135M": 135e6,
@@ -32,29 +34,42 @@ _PARAMETERS = {
     "google/gemma-2b": 2.5e9,
     "google/gemma-2-2b": 2.6e9,
     "google/gemma-3-270m": 0.27e9,
+    "google-t5/t5-small": 42e6,
+    "google/flan-t5-small": 42e6,
     "openai/whisper-tiny": 30e6,
     "openai/whisper-tiny.en": 30e6,
 }
 _LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
 # A smaller model loses too much at four bits, and its passes are too quick to be worth drafting.
 _SELF_DRAFT_BYTES = 1_000_000_000
+_TEXT_TO_TEXT_BYTES = 500_000_000  # It pays for flan-t5-base, but not for bart-large-cnn.
 _AUTO_MEMORY_SHARE = 0.35
 
 
 def candidates(target: Plan, plan_for: Callable[[str], Plan]) -> Iterator[str]:
     """Best first. `auto` takes the first that loads."""
+    text_to_text = target.checkpoint.kind == "text-to-text"
+
+    def own() -> Iterator[str]:
+        if (
+            target.native_plan
+            and target.size >= (_TEXT_TO_TEXT_BYTES if text_to_text else _SELF_DRAFT_BYTES)
+            and plan_for("self:int4").bytes <= _AUTO_MEMORY_SHARE * target.size
+        ):
+            yield "self:int4"
+
+    # These are mostly tuned to one task, which a sibling does not know, and its encoder would have
+    # to read the source again.
+    yield from own() if text_to_text else ()
     if sibling := sibling_of(target.checkpoint, target.size):
         yield sibling
-    if (
-        target.native_plan
-        and target.size >= _SELF_DRAFT_BYTES
-        and plan_for("self:int4").bytes <= _AUTO_MEMORY_SHARE * target.size
-    ):
-        yield "self:int4"
+    yield from () if text_to_text else own()
 
 
 def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:
-    if (pair := _SIBLINGS.get((target.config.model_type, target.config.vocab_size))) is None:
+    config = target.config
+    family = "gated t5" if config.model_type == "t5" and config.is_gated_act else config.model_type
+    if (pair := _SIBLINGS.get((family, config.vocab_size))) is None:
         return None
     base, chat = pair
     if _PARAMETERS[base] > _LARGEST_SHARE * weight_bytes:

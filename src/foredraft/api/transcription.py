@@ -50,8 +50,17 @@ def checked_task(
     return Task(AudioFile(audio), code, translate, timestamps)
 
 
+def refuse_text_options(options: Mapping[str, Any]) -> None:
+    for name in ("response_format", "logprobs"):
+        if name in options:
+            raise InputError(
+                f"{name} is for text, not for a transcript. Leave it out.", option=name
+            )
+
+
 class Transcriber:
     def __init__(self, runner: Runner, task: Task, options: Mapping[str, Any]) -> None:
+        refuse_text_options(options)
         checkpoint = runner.models.checkpoint
         extractor = checkpoint.extractor
         self._tape = Tape(task.recording, extractor.sampling_rate, extractor.n_samples)
@@ -87,6 +96,7 @@ class Transcriber:
             self._tokens + self._ending,
             self._reason if self._done else "length",
             self._listener.stats.total(),
+            self._listener.exact,
         )
 
     def _step(self) -> None:

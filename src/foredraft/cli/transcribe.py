@@ -41,14 +41,14 @@ def transcribe(
     stats: ShowStats = False,
 ) -> None:
     """Write down the speech in an audio file."""
-    from foredraft.api.transcription import Transcriber, checked_task
+    from foredraft.api.transcription import Transcriber, checked_task, refuse_text_options
 
     if form is None:
         form = "json" if as_json else "text"
     require_one_of("--format", form, _FORMATS)
     if as_json and form != "json":
         raise InputError(f"There is both --json and --format {form}. Give only one.")
-    options = shared.request()
+    refuse_text_options(options := shared.request())
     task = checked_task(audio, language, translate, timestamps or form in ("srt", "vtt"))
     llm = shared.load(DEFAULT_SPEECH_MODEL, kind="speech")
     transcriber = Transcriber(llm._runner, task, options)
@@ -66,6 +66,8 @@ def transcribe(
         note("No speech was found.")
     elif language is None:
         note(f"Language: {result.language}")
+    if not result.exact:
+        note("Not exact: a lossy rule let the draft change this transcript.")
     if result.stats.new_tokens:
         report(result.stats, stats)
 

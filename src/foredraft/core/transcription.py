@@ -30,6 +30,7 @@ class Transcription:
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
+    exact: bool = True  # False if a lossy rule let a draft change it.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
