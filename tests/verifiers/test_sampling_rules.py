@@ -205,11 +205,11 @@ def test_the_engine_keeps_the_targets_distribution(rule, levels, gamma):
 
 @pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
 def test_an_exit_after_an_unlikely_guess_keeps_the_targets_distribution(rule):
-    pace = lambda: AdaptiveExit(least_guess=0.4)  # noqa: E731
+    pace = lambda: AdaptiveExit(least_guess=0.25)  # noqa: E731
     error, runs = error_of_the_engine(rule, [["draft"]], "auto", pace=pace)
     assert error < 1e-12
-    # There is room for two guesses after the first token. Some runs make both, and some one.
-    assert {len(stats.acceptance_by_depth) for stats in runs if stats.alpha == 1} == {1, 2}
+    # With nothing accepted, there is room for two guesses and then for one. Some runs exit early.
+    assert {stats.drafted for stats in runs if not stats.accepted} == {2, 3}
 
 
 def test_a_draft_that_lacks_some_tokens_keeps_the_targets_distribution():
