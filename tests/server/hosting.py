@@ -1,0 +1,122 @@
+"""Real servers on loopback: in a thread, where a test can reach inside, or as the command."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import openai
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from foredraft.server.app import Policy, Service
+from foredraft.server.local import bound
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Host:
+    def __init__(self, port, key=None):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key or "none",
+            max_retries=0,
+            timeout=60,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def chat(self, messages=HELLO, **fields):
+        return self.client.chat.completions.create(
+            **{"model": "tiny", "messages": messages, "max_tokens": 24, **fields}
+        )
+
+    def complete(self, prompt="Hello", **fields):
+        return self.client.completions.create(
+            **{"model": "tiny", "prompt": prompt, "max_tokens": 24, **fields}
+        )
+
+    def connection(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+
+    def send(self, method, path, body=None, **headers):
+        """The status, the body and the headers, for what the official client would not send."""
+        connection = self.connection()
+        connection.request(method, path, json.dumps(body) if type(body) is dict else body, headers)
+        with connection.getresponse() as response:
+            text = response.read().decode()
+        connection.close()
+        is_json = response.headers["Content-Type"] == "application/json"
+        return response.status, json.loads(text) if is_json else text, response.headers
+
+    def samples(self):
+        families = text_string_to_metric_families(self.send("GET", "/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for sample in self.samples()
+            if sample.name == f"foredraft_{name}" and labels.items() <= sample.labels.items()
+        )
+
+
+def until(holds, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := holds()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def ids(choice):
+    return [token["id"] for token in choice.trace["tokens"]]
+
+
+def text_of(chunks, index=0):
+    choices = (choice for chunk in chunks for choice in chunk.choices if choice.index == index)
+    return "".join(choice.delta.content or "" for choice in choices)
+
+
+@contextmanager
+def hosted(*models, **policy):
+    app = Service(models, Policy(**policy)).app()
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    with bound("127.0.0.1", 0) as listener:
+        host = Host(listener.getsockname()[1], policy.get("api_key"))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        until(lambda: server.started)
+        try:
+            yield host
+        finally:
+            host.client.close()
+            server.should_exit = True
+            thread.join(30)
+
+
+@contextmanager
+def command(log, *flags, key=None):
+    """`foredraft serve`, with all that it prints in the file `log`."""
+    line = [sys.executable, "-m", "foredraft", "serve", "--port", "0", "--threads", "1"]
+    with log.open("w") as file:
+        process = subprocess.Popen([*line, *map(str, flags)], stdout=file, stderr=file)
+
+    def port():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"Serving at http://127\.0\.0\.1:(\d+)", log.read_text())
+
+    try:
+        host = Host(int(until(port, 180)[1]), key)
+        with host.client:
+            yield host, process
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()

@@ -1,0 +1,80 @@
+"""foredraft serve, in a process of its own."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+from audio.sounds import babble, write
+from server.hosting import HELLO, command, hosted, text_of
+from typer.testing import CliRunner
+
+from foredraft import LLM, ForedraftError, cli
+from foredraft.server.models import Served
+
+SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
+
+
+def test_it_serves_two_models_logs_no_prompt_and_drains_on_sigterm(
+    endless, checkpoint, oracle, tmp_path
+):
+    log, whisper = tmp_path / "log", str(checkpoint("whisper"))
+    flags = ["--model", endless, "--name", "tiny", "--speech-model", whisper, "--api-key", "sesame"]
+    flags += ["--max-batch", 1, "--prefix-cache-mb", 0, "--max-tokens", 5]
+    with command(log, *flags, key="sesame") as (host, process):
+        assert [model.id for model in host.client.models.list()] == ["tiny", whisper]
+        assert host.send("GET", "/v1/models")[0] == 401
+        noise = write(tmp_path / "noise.wav", babble(1))
+        assert host.client.audio.transcriptions.create(model=whisper, file=noise).usage.seconds == 1
+        for _ in range(2):
+            usage = host.complete("A private matter. " * 20, max_tokens=None).usage
+            assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (5, 0)
+        with pytest.raises(openai.BadRequestError):
+            host.complete("A private matter.", stop=[""])
+
+        running, waiting = (host.chat(max_tokens=1500, stream=True) for _ in range(2))
+        process.terminate()
+        texts = text_of(running), text_of(waiting)
+        assert process.wait(30) == 0
+    assert texts == (oracle.chat(HELLO, max_tokens=1500).text,) * 2
+    assert "private" not in log.read_text()
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_one_requests_text_drafts_for_another_only_if_the_operator_says_so(endless, shared):
+    llm = LLM(endless, draft=["lookup", "recycle"], gamma=4, threads=1, share_drafts=shared)
+    with hosted(Served("tiny", llm)) as host:
+        first, second = (host.chat(extra_body={"trace": True}).choices[0].trace for _ in range(2))
+    assert (second["stats"]["accepted"] > first["stats"]["accepted"]) == shared
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--api-key", ""], "not empty"),
+        (["--replicas", "3", "--max-replicas", "2"], "less than --replicas"),
+        (["--temperature", "-1"], "temperature must be"),
+        ([], "Pick another --port"),
+    ],
+)
+def test_a_mistake_is_found_before_any_model_is_looked_for(flags, message):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = str(busy.getsockname()[1])
+        result = CliRunner().invoke(cli.app, ["serve", "--model", "./no", "--port", port, *flags])
+    assert isinstance(result.exception, ForedraftError)
+    assert message in str(result.exception)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "foredraft[serve]" in str(CliRunner().invoke(cli.app, ["serve"]).exception)
+
+
+def test_a_short_soak_finds_nothing_wrong(endless):
+    line = [sys.executable, SOAK, "--model", endless, "--requests", "300"]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "60 abandoned" in done.stdout

@@ -1,0 +1,143 @@
+"""Keys, limits, and clients that misbehave or leave."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from server.hosting import HELLO, hosted, text_of, until
+
+from foredraft import LLM
+from foredraft.engine.transcript import Transcript
+from foredraft.server import limits
+from foredraft.server.models import Served
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def model(endless):
+    return Served("tiny", LLM(endless, threads=1, max_batch=2))
+
+
+def promising(host, path, size):
+    """Sends the headers of a request, and none of its body."""
+    connection = host.connection()
+    connection.putrequest("POST", path)
+    connection.putheader("Content-Length", size)
+    connection.endheaders()
+    return connection
+
+
+def test_with_a_key_only_health_and_the_page_are_open(model):
+    with hosted(model, api_key="sesame") as host:
+        for path in ("/health", "/", "/page.js", "/page.css"):
+            assert host.send("GET", path)[0] == 200
+        closed = [("GET", path) for path in ("/metrics", "/v1/models", "/v1/models/tiny", "/other")]
+        closed += [("POST", path) for path in (CHAT, "/v1/completions", "/v1/audio/transcriptions")]
+        for method, path in closed:
+            for wrong in (
+                "",
+                "Bearer ",
+                "Bearer sesam",
+                "Bearer sesame1",
+                "Bearer é",
+                "Basic sesame",
+            ):
+                status, body, _ = host.send(method, path, Authorization=wrong)
+                assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+        assert promising(host, CHAT, 100).getresponse().status == 401
+        with pytest.raises(openai.AuthenticationError):
+            host.client.with_options(api_key="barley").models.list()
+        assert host.chat().choices
+        assert host.send("GET", "/metrics", Authorization="bearer sesame")[0] == 200
+
+
+def test_too_large_a_body_is_refused_before_it_is_sent(host):
+    for path, limit in (
+        (CHAT, limits.BODY_BYTES),
+        ("/v1/audio/transcriptions", limits.UPLOAD_BYTES),
+    ):
+        response = promising(host, path, limit + 1).getresponse()
+        assert (response.status, json.load(response)["error"]["code"]) == (413, "request_too_large")
+    with pytest.raises(openai.APIStatusError, match="8 MiB"):
+        host.complete("a" * limits.BODY_BYTES)
+
+
+def test_a_body_of_no_stated_length_is_refused_at_the_limit(host):
+    connection = host.connection()
+    connection.putrequest("POST", CHAT)
+    connection.putheader("Transfer-Encoding", "chunked")
+    connection.endheaders()
+    for _ in range(limits.BODY_BYTES // 2**20 + 1):  # The last chunk never comes.
+        connection.send(b"100000\r\n" + b" " * 2**20 + b"\r\n")
+    assert connection.getresponse().status == 413
+
+
+def test_a_full_queue_gets_a_429_and_empties_again(model, brake):
+    with hosted(model, max_batch=2, max_queue=2) as host, ThreadPoolExecutor(4) as pool:
+        held = [pool.submit(host.chat) for _ in range(3)]
+        until(lambda: host.metric("waiting") + host.metric("running") == 3)
+        assert host.metric("waiting") >= 1
+        with pytest.raises(openai.RateLimitError):
+            host.chat(n=2)
+        held.append(pool.submit(host.chat))
+        until(lambda: host.metric("waiting") + host.metric("running") == 4)
+        response = promising(host, CHAT, 100).getresponse()
+        assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        assert host.send("GET", "/health")[0] == 200
+        brake.set()
+        assert len({each.result().choices[0].message.content for each in held}) == 1
+        assert len(host.chat(n=4).choices) == 4
+        with pytest.raises(openai.BadRequestError, match="holds 4"):
+            host.chat(n=5)
+        assert host.metric("requests_total", status="429") == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_takes_its_work_with_it(model, brake, stream):
+    with hosted(model, max_batch=2, max_queue=1) as host:
+        connection = host.connection()
+        connection.request("POST", CHAT, json.dumps({"messages": HELLO, "n": 3, "stream": stream}))
+        until(lambda: host.metric("waiting") + host.metric("running") == 3)
+        connection.close()
+        until(lambda: host.metric("requests_total", status="499"))
+        with pytest.MonkeyPatch.context() as patch:
+            written, add = [], Transcript.add
+            patch.setattr(Transcript, "add", lambda *args: written.append(1) or add(*args))
+            brake.set()
+            until(lambda: host.metric("waiting") + host.metric("running") == 0)
+        assert len(written) <= 2
+        assert len(host.chat(n=3).choices) == 3
+
+
+def test_a_client_that_stalls_loses_its_seat(model, monkeypatch):
+    monkeypatch.setattr(limits, "STALL_SECONDS", 0.2)
+    with hosted(model, max_batch=1, max_queue=0) as host:
+        assert promising(host, CHAT, 100).getresponse().status == 408
+        assert host.chat().choices
+
+
+def test_one_requests_failure_harms_no_other_and_logs_no_prompt(host, oracle, monkeypatch, caplog):
+    add = Transcript.add
+
+    def failing(transcript, token):
+        if "a secret" in transcript._stops:
+            raise RuntimeError(transcript._stops)
+        return add(transcript, token)
+
+    monkeypatch.setattr(Transcript, "add", failing)
+    bystander = host.chat(max_tokens=600, stream=True)
+    with pytest.raises(openai.InternalServerError) as raised:
+        host.chat(stop="a secret")
+    with pytest.raises(openai.APIError, match="The server failed"):
+        list(host.chat(stop="a secret", stream=True))
+    assert text_of(bystander) == oracle.chat(HELLO, max_tokens=600).text
+    assert (raised.value.type, host.metric("requests_total", status="500")) == ("server_error", 2)
+    assert "RuntimeError" in caplog.text
+    assert "a secret" not in caplog.text + str(raised.value)
+
+
+def test_health_fails_without_the_engine(host, model, monkeypatch):
+    monkeypatch.setattr(type(model.runner.scheduler), "alive", False)
+    assert host.send("GET", "/health")[0] == 503

@@ -1,0 +1,108 @@
+import tempfile
+
+import numpy as np
+import openai
+import pytest
+from audio.sounds import babble, clips, write
+from server.hosting import hosted, until
+
+from foredraft import LLM
+from foredraft.server import limits
+from foredraft.server.models import Served
+
+WHISPER = "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    return LLM(WHISPER)
+
+
+@pytest.fixture(scope="module")
+def both(endless, whisper):
+    with hosted(Served("tiny", LLM(endless, threads=1)), Served(WHISPER, whisper)) as host:
+        yield host
+
+
+@pytest.fixture
+def noise(tmp_path):
+    return write(tmp_path / "noise.wav", babble(1)).read_bytes()
+
+
+def test_a_recording_comes_back_as_the_library_hears_it(both, whisper, tmp_path):
+    path = write(tmp_path / "talk.mp3", clips()[1], codec="libmp3lame")
+
+    def heard(**fields):
+        return both.client.audio.transcriptions.create(model=WHISPER, file=path, **fields)
+
+    plain, timed = whisper.transcribe(path), whisper.transcribe(path, timestamps=True)
+    assert "young man" in plain.text
+    assert heard().text == heard(response_format="text", language="en").strip() == plain.text
+    assert heard(response_format="srt") == timed.to_srt()
+    assert heard(response_format="vtt", extra_body={"speculate": False}) == timed.to_vtt()
+    verbose = heard(response_format="verbose_json", timestamp_granularities=["segment"])
+    assert (verbose.language, verbose.duration) == ("en", pytest.approx(3, abs=0.2))
+    assert [(s.start, s.end, s.text) for s in verbose.segments] == [
+        (s.start, s.end, s.text) for s in timed.segments
+    ]
+    translated = both.client.audio.translations.create(model="whisper-1", file=path)
+    assert translated.text == whisper.transcribe(path, translate=True).text
+    assert both.chat().choices
+
+
+def test_a_long_recording_streams_by_the_window(both, tmp_path):
+    path = write(tmp_path / "talk.wav", np.concatenate(clips() * 3)[: 34 * 16_000])
+    *deltas, done = both.client.audio.transcriptions.create(model=WHISPER, file=path, stream=True)
+    assert len(deltas) > 1
+    assert (done.type, done.text) == ("transcript.text.done", "".join(d.delta for d in deltas))
+    assert done.text.count("selfish") >= 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"file": b"#EXTM3U\n#EXTINF:1,\nhttp://127.0.0.1:9/a.mp3\n"}, "file"),
+        ({"file": ("/etc/hostname", b"")}, "file"),
+        ({"language": "Klingon"}, "language"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": -1}, "temperature"),
+        ({"extra_body": {"seed": -1}}, "seed"),
+        ({"prompt": "Names to spell"}, "prompt"),
+        ({"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"response_format": "srt", "stream": True}, "stream"),
+        ({"model": "tiny"}, "model"),
+    ],
+)
+def test_a_bad_upload_names_its_field_and_leaves_no_file(
+    both, noise, fields, param, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("uploads")))
+    with pytest.raises(openai.BadRequestError) as raised:
+        both.client.audio.transcriptions.create(**{"model": WHISPER, "file": noise, **fields})
+    assert raised.value.param == param
+    assert str(folder) not in raised.value.message
+    until(lambda: not list(folder.iterdir()))
+
+
+def test_a_path_is_no_upload(both, noise, tmp_path):
+    for body, kind in [
+        (f"file={tmp_path}/noise.wav", "application/x-www-form-urlencoded"),
+        ({"file": f"{tmp_path}/noise.wav"}, "application/json"),
+        ("nonsense", "multipart/form-data; boundary=b"),
+        ("nonsense", "multipart/form-data"),
+    ]:
+        status, answer, _ = both.send(
+            "POST", "/v1/audio/transcriptions", body, **{"Content-Type": kind}
+        )
+        assert (status, list(answer)) == (400, ["error"])
+
+
+def test_too_long_or_too_large_a_recording_is_refused(both, noise, monkeypatch):
+    monkeypatch.setattr(limits, "AUDIO_HOURS", 0.0001)
+    with pytest.raises(openai.BadRequestError, match="in parts"):
+        both.client.audio.transcriptions.create(model=WHISPER, file=noise)
+    monkeypatch.setattr(limits, "UPLOAD_BYTES", 1000)
+    start = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
+    kind = {"Content-Type": "multipart/form-data; boundary=b"}
+    assert both.send("POST", "/v1/audio/transcriptions", iter([start, noise]), **kind)[0] == 413

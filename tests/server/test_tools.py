@@ -1,0 +1,216 @@
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+
+import jsonschema
+import openai
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from server.hosting import HELLO, hosted, ids
+
+from foredraft import LLM, Piece
+from foredraft.hub.tokenizer import Tokenizer
+from foredraft.server.call_format import CallFormat, learned
+from foredraft.server.call_reader import CallReader
+from foredraft.server.models import Served
+
+
+def template(calls):
+    return (
+        "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% if m.tool_calls %}" + calls + "{% endif %}<|end|>{% endfor %}<assistant>"
+    )
+
+
+def call(key):
+    return '{"name": "{{ c.function.name }}", "' + key + '": {{ c.function.arguments | tojson }}}'
+
+
+EACH = "{% for c in m.tool_calls %}"
+TAGGED = template(f"{EACH}<tool_call>\n{call('arguments')}\n</tool_call>{{% endfor %}}")
+# The ways of Qwen, with tags that are text or tokens, of Mistral and of Llama; and a template that
+# offers tools but cannot write a call. Each comes with its markers, and whether they are special.
+STYLES = {
+    "tags": (TAGGED, [], False),
+    "tag tokens": (TAGGED, ["<tool_call>", "</tool_call>"], False),
+    "list": (
+        template(
+            f"[CALLS][{EACH}{call('arguments')}{{{{ ', ' * (not loop.last) }}}}{{% endfor %}}]"
+        ),
+        ["[CALLS]"],
+        True,
+    ),
+    "bare": (template("{% set c = m.tool_calls[0] %}" + call("parameters")), [], False),
+    "silent": (template(""), [], False),
+}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Zürich"]}, "days": {"enum": [1, 2]}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+NAMED = {"type": "function", "function": {"name": "weather"}}
+ASKED = {"tools": [CLOCK, WEATHER], "max_tokens": 700, "temperature": 1, "seed": 3}
+ARGUMENTS = {"city": "Zürich", "days": 2}
+CALLS = [{"function": {"name": "weather", "arguments": ARGUMENTS}}]
+
+
+def tokenizer_of(text, markers=(), special=False):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = text
+    tokenizer.add_tokens(list(markers), special_tokens=special)
+    return tokenizer
+
+
+@pytest.fixture(scope="module", params=STYLES)
+def served(request, tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("tools"), tokenizer_of(*STYLES[request.param])
+    tiny.save(folder, vocab_size=len(tokenizer), max_position_embeddings=1024)
+    tokenizer.save_pretrained(folder)
+    model = Served("tiny", LLM(folder, threads=1))
+    with hosted(model) as host:
+        yield host, model
+
+
+@contextmanager
+def leaning(model, text):
+    """The model writes this and ends, as far as a grammar lets it."""
+    encoder, conversation = model.runner.encoder, model.runner.encoder.conversation
+    wanted = [*model.tokenizer.encode(text, 999, add_special_tokens=False), tiny.END]
+
+    def scripted(*args):
+        prompt = conversation(*args)
+
+        def lean(scores, text):
+            scores[wanted[min(len(text) - len(prompt.tokens), len(wanted) - 1)]] += 1000
+
+        return replace(prompt, constraints=[lean])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "conversation", scripted)
+        yield
+
+
+def called(choice):
+    functions = (each.function for each in choice.message.tool_calls or ())
+    return [(function.name, json.loads(function.arguments)) for function in functions]
+
+
+def test_a_named_tool_is_called_once_with_valid_arguments(served):
+    (choice,) = served[0].chat(tool_choice=NAMED, **ASKED).choices
+    ((name, arguments),) = called(choice)
+    jsonschema.validate(arguments, PARAMETERS)
+    assert (name, choice.finish_reason, choice.message.content) == ("weather", "tool_calls", None)
+
+
+def test_required_calls_any_of_the_tools_and_streams_the_same(served):
+    host, fields = served[0], {**ASKED, "tool_choice": "required", "n": 8}
+    fields |= {"parallel_tool_calls": False, "temperature": 50}
+    whole = [called(choice) for choice in host.chat(**fields).choices]
+    assert {name for ((name, _),) in whole} == {"weather", "clock"}
+    with host.client.chat.completions.stream(model="tiny", messages=HELLO, **fields) as stream:
+        choices = sorted(stream.get_final_completion().choices, key=lambda choice: choice.index)
+    assert list(map(called, choices)) == whole
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_auto_lets_the_model_speak_or_call(served, strict):
+    host, model = served
+    form = model.call_format
+    fields = {
+        **ASKED,
+        "tools": [{**WEATHER, "function": {**WEATHER["function"], "strict": strict}}],
+    }
+    with leaning(model, "No need <for> {that}."):
+        (choice,) = host.chat(**fields).choices
+    assert (choice.message.content, choice.finish_reason) == ("No need <for> {that}.", "stop")
+    preface, count = ("Let me see.", 2) if form.trigger else (None, 1)
+    with leaning(model, (preface or "") + form.written(CALLS * count)):
+        (choice,) = host.chat(**fields).choices
+    assert (choice.message.content, called(choice)) == (preface, [("weather", ARGUMENTS)] * count)
+    assert len({each.id for each in choice.message.tool_calls}) == count
+
+    with leaning(model, form.written(CALLS).replace("2", "7")):
+        ((_, arguments),) = called(host.chat(**fields).choices[0])
+    assert (arguments["days"] != 7) == strict
+
+
+def test_parallel_calls_can_be_turned_off(served):
+    host, model = served
+    with leaning(model, model.call_format.written(CALLS * 2)):
+        assert len(called(host.chat(parallel_tool_calls=False, **ASKED).choices[0])) == 1
+
+
+def test_a_response_format_holds_for_an_answer_that_is_no_call(served):
+    host, model = served
+    schema = {"name": "s", "schema": {"const": {"a": 1}}}
+    fields = {**ASKED, "response_format": {"type": "json_schema", "json_schema": schema}}
+    if model.call_format.trigger is None:
+        with pytest.raises(openai.BadRequestError, match="cannot be told"):
+            host.chat(**fields)
+        return
+    with leaning(model, "{ nonsense"):
+        assert host.chat(**fields).choices[0].message.content == '{"a":1}'
+    with leaning(model, model.call_format.written(CALLS)):
+        assert called(host.chat(**fields).choices[0]) == [("weather", ARGUMENTS)]
+
+
+def test_a_call_and_its_result_reach_the_next_prompt(served):
+    host, model = served
+    with leaning(model, written := model.call_format.written(CALLS)):
+        message = host.chat(**ASKED).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}
+    extra = {"extra_body": {"trace": True}}
+    (choice,) = host.chat([*HELLO, message, result], tools=ASKED["tools"], **extra).choices
+    prompt = (
+        f"clock;weather;<user>Hello<|end|><assistant>{written}<|end|><tool>Rain<|end|><assistant>"
+    )
+    assert ids(choice) == ids(host.complete(prompt, **extra).choices[0])
+
+
+def test_none_offers_no_tools_and_a_cut_call_stays_text(served):
+    host = served[0]
+    assert host.chat(tools=[WEATHER], tool_choice="none").choices == host.chat().choices
+    (choice,) = host.chat(tools=[WEATHER], tool_choice="required", max_tokens=30).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+    assert '{"name": "weather"' in choice.message.content
+
+
+def test_unsound_tools_are_refused(served):
+    broken = {"type": "function", "function": {"name": "f", "parameters": {"type": "sandwich"}}}
+    earlier = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{"}}
+    for fields, param in [
+        ({"tools": [WEATHER, WEATHER]}, "tools"),
+        ({"tools": [CLOCK], "tool_choice": NAMED}, "tool_choice"),
+        ({"tools": [broken], "tool_choice": "required"}, "tools"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [CLOCK], "response_format": {"type": "json_schema"}}, "response_format"),
+        (
+            {"messages": [*HELLO, {"role": "assistant", "tool_calls": [earlier]}]},
+            "messages[1].tool_calls[0].function.arguments",
+        ),
+    ]:
+        with pytest.raises(openai.BadRequestError) as raised:
+            served[0].chat(**fields)
+        assert raised.value.param == param
+
+
+def test_calls_that_are_not_json_are_not_guessed_at():
+    text = template(EACH + "<function={{ c.function.name }}>{% endfor %}")
+    assert learned(Tokenizer(tokenizer_of(text), "xml")) is None
+
+
+@given(
+    st.lists(st.sampled_from(["<tool_call>", "<tool", "_call>", "{", "}", " ", "\n", "a", "[]"]))
+)
+def test_text_without_a_sound_call_comes_through_whole(texts):
+    for form in (CallFormat(), CallFormat("", None, "")):
+        reader = CallReader(form, {"f"})
+        said = "".join(reader.add(Piece(text, 0, "plain")) for text in texts)
+        rest, calls = reader.finish()
+        assert (said + rest, calls) == ("".join(texts), [])
