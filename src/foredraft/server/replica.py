@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
 import ray
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, Metric
 from ray import serve
+from ray._common.network_utils import build_address
 
 from foredraft.core.errors import ForedraftError, ModelError, gist
 from foredraft.server.app import Policy, Service
@@ -54,6 +56,8 @@ def deploy(load: Callable[[], Sequence[Served]], policy: Policy, fleet: "Fleet")
 
 class Replica:
     def __init__(self, load: Callable[[], Sequence[Served]], policy: Policy, board: Any) -> None:
+        if ip_address(node := ray.util.get_node_ip_address()).is_loopback:
+            _confine(node)
         try:
             self._service, self._board = Service(load(), policy), board
         except ForedraftError as error:
@@ -78,6 +82,15 @@ class Replica:
 
     def _post(self) -> None:
         self._board.post.remote(self._name, list(self._service.metrics.registry.collect()))
+
+
+def _confine(host: str) -> None:
+    """Once a replica is built, Ray opens a gRPC port for it on every interface, with no setting."""
+    from ray.serve._private import replica
+
+    internals: Any = replica
+    add_port = internals.add_port_to_grpc_server
+    internals.add_port_to_grpc_server = lambda server, _: add_port(server, build_address(host, 0))
 
 
 class Board:
