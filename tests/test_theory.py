@@ -1,5 +1,7 @@
 import itertools
 import math
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -76,3 +78,10 @@ def test_the_best_gamma_grows_with_alpha_and_stops_where_rows_get_dear():
 def test_a_value_out_of_range_is_named(call, name):
     with pytest.raises(ForedraftError, match=f"^{name} must be"):
         call()
+
+
+def test_the_example_in_the_manual_holds():
+    page = (Path(__file__).parents[1] / "docs" / "choosing.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(example, scope := {})
+    assert scope["gamma"]

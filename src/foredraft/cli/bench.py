@@ -1,71 +1,84 @@
 """foredraft bench"""
 
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from foredraft.cli.configurations import configurations, load_with_plain
+from foredraft.cli.measuring import Force, Limit, Prompts, Report, cases_of, loading, publish
 from foredraft.cli.options import Json, Raw, Shared, with_shared
-from foredraft.cli.terminal import inert, note
+from foredraft.cli.terminal import note
+from foredraft.core.errors import InputError, require_one_of
 
-if TYPE_CHECKING:
-    from foredraft.workbench.bench import Trial
+_CHARTED = "gamma=1,3,7"
 
 
 @with_shared
 def bench(
     shared: Shared,
-    prompts: Annotated[Path, typer.Option(help="Text with a prompt a line, CSV, JSON or JSONL.")],
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
+    prompts: Prompts = None,
+    limit: Limit = None,
+    compare: Annotated[
+        list[str] | None,
+        typer.Option(help='One more configuration: "--draft lookup --gamma 4". Repeatable.'),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(help="One for each value: lenience=1,0.5,0.2. Repeat it for a grid."),
+    ] = None,
+    max_loss: Annotated[
+        float | None, typer.Option(help="Name the fastest configuration that loses at most this.")
+    ] = None,
+    metric: Annotated[
+        str, typer.Option(help="Of the loss: rouge-l or bleu, in points, or divergence.")
+    ] = "rouge-l",
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each prompt.")] = 1,
+    warm_up: Annotated[
+        int, typer.Option(min=0, max=1000, help="Short untimed runs of each configuration.")
+    ] = 1,
     raw: Raw = False,
     as_json: Json = False,
+    csv: Annotated[Path | None, typer.Option(help="Also write the figures here, as CSV.")] = None,
+    report: Report = None,
+    force: Force = False,
 ) -> None:
     """Time plain against speculative decoding, for 128 new tokens unless told otherwise."""
-    from foredraft.workbench import bench as workbench
-    from foredraft.workbench.prompt_files import read_cases
+    from foredraft.workbench.comparison import Comparison
+    from foredraft.workbench.comparison_report import blocks
+    from foredraft.workbench.quality import METRICS, judge
+    from foredraft.workbench.report import files
+    from foredraft.workbench.subject import usable
 
-    options = {"max_tokens": 128, "seed": 0, **shared.request()}
-    cases = read_cases(prompts)[:limit]
-    llm = shared.load()
-    workbench.check_cases(llm, cases, raw)
-    llm.generate("1, 2, 3,", raw=True, max_tokens=4)  # The first passes touch fresh memory.
-    contestants = {
-        "plain": workbench.contestant(llm, raw=raw, draft="none", **options),
-        "speculative": workbench.contestant(llm, raw=raw, **options),
-    }
-    trials = []
+    require_one_of("metric", metric, METRICS)
+    if max_loss is not None and not 0 <= max_loss < float("inf"):
+        raise InputError(f"max-loss must be a number of 0 or more, not {max_loss}.")
+    files.require_writable([csv, report], force, prompts)
+    if report and not (compare or sweep) and shared.verify == "match" and shared.draft != ["none"]:
+        note(f"Adding --sweep {_CHARTED}, for the chart of speed against γ.")
+        sweep = [_CHARTED]
+    chosen = configurations(shared, compare or [], [s for s in sweep or [] if s != "none"])
+    cases = cases_of(prompts, limit)
+    subjects = loading(lambda: load_with_plain(chosen, raw))
+    comparison = Comparison(subjects, *usable(subjects.values(), cases))
     try:
-        for trial in workbench.race(contestants, cases):
-            trials.append(trial)
-            note(f"{len(trials)} of {len(cases)}: {trial.category}")
+        comparison.run(repeats, warm_up)
+        if max_loss is not None or not all(each.exact for each in comparison.overall.values()):
+            note("Scoring the answers' quality.")
+            trials = comparison.trials
+            comparison.tradeoff = judge(
+                subjects["plain"], comparison.cases, trials, metric, max_loss
+            )
     finally:  # Ctrl-C keeps the prompts that are done.
-        if trials and as_json:
-            print(json.dumps(workbench.as_json(trials)))
-        elif trials:
-            _print_table(trials)
-    if shared.verify != "match":
-        note(f"When sampling, {shared.verify} keeps the distribution but not the seed's tokens.")
-
-
-def _print_table(trials: "list[Trial]") -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    from foredraft.workbench.bench import summarize
-
-    headers = ("plain tokens/s", "speculative tokens/s", "speed-up", "tokens a step", "same output")
-    table = Table("task", *(Column(header, justify="right") for header in headers), box=box.SIMPLE)
-    for task, figures in summarize(trials):
-        plain, ours = figures.values()
-        table.add_row(
-            Text(inert(task)),
-            f"{plain.tokens_per_second:.1f}",
-            f"{ours.tokens_per_second:.1f}",
-            f"{ours.speedup:.2f}x" if ours.speedup else "-",
-            f"{ours.tokens_per_step:.2f}",
-            f"{ours.matched} of {ours.prompts}",
+        if comparison.trials:
+            summary = comparison.as_json() if as_json else None
+            publish("Foredraft benchmark", blocks(comparison), summary, report)
+            if csv:
+                files.write(csv, files.as_csv(comparison.as_rows()))
+                note(f"Wrote {csv}")
+    overall = comparison.overall
+    if any(each.exact and each.matched < each.prompts for each in overall.values()):
+        note(
+            "Some outputs differ. When sampling, rejection and block keep the distribution but not "
+            "the seed's tokens. foredraft audit finds the cause of a difference."
         )
-    Console().print(table)

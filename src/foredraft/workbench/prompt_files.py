@@ -28,6 +28,11 @@ class Case:
     place: str  # Where it stands in its file.
     reference: str | None = None  # A good answer.
 
+    @property
+    def text(self) -> str:
+        """The prompt, or a conversation's last message."""
+        return self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
+
 
 def read_cases(path: Path) -> list[Case]:
     return list(_cases(path, whole=True))

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from foredraft import cli
+from foredraft.api.models import Models
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +28,16 @@ def run(monkeypatch, capsys, model):
 
     yield run
     logging.getLogger("foredraft").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    """The second is too long for the model."""
+    (file := tmp_path / "p.csv").write_text(f"prompt,category\nOne,[b]old\n{'x' * 300},qa\nTwo,=qa")
+    return file
+
+
+@pytest.fixture
+def unloaded(monkeypatch):
+    """Fails a test that reads any weights."""
+    monkeypatch.setattr(Models, "_load", lambda *given: pytest.fail("Weights were read."))

@@ -1,0 +1,94 @@
+"""foredraft advise"""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from foredraft.cli.configurations import load
+from foredraft.cli.measuring import Force, Prompts, Report, loading, options_of, publish
+from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.terminal import note
+from foredraft.core.defaults import DEFAULT_MODEL
+from foredraft.core.errors import InputError
+
+_CHOSEN = ("subdraft", "gamma", "verify", "overlap")  # What bench compares, and advise does not.
+_SETUP = ("weights", "runtime", "device", "dtype", "device_map", "draft_runtime", "draft_device")
+
+
+@with_shared
+def advise(
+    shared: Shared,
+    prompts: Prompts = None,
+    limit: Annotated[int, typer.Option(min=1, help="Prompts, one of each task in turn.")] = 14,
+    minutes: Annotated[float, typer.Option(help="Start no prompt after this long.")] = 2,
+    metadata_only: Annotated[
+        bool, typer.Option("--metadata-only", help="Check the candidates, and fetch no weights.")
+    ] = False,
+    raw: Raw = False,
+    as_json: Json = False,
+    report: Report = None,
+    force: Force = False,
+) -> None:
+    """Predict the speed-up of each --draft, or of those known for the model, on your prompts."""
+    from foredraft.hub.checkpoint import Checkpoint
+    from foredraft.workbench.advice.screening import require_room, screen
+    from foredraft.workbench.advice.survey import Survey, spread
+    from foredraft.workbench.advice.verdict import Advice
+    from foredraft.workbench.prompt_files import builtin_cases, read_cases
+    from foredraft.workbench.report.files import require_writable
+    from foredraft.workbench.subject import usable
+
+    _require_simple(shared)
+    if not minutes > 0:
+        raise InputError(f"minutes must be above 0, not {minutes}.")
+    drafts = options_of(shared)["draft"]
+    require_writable([report], force, prompts)
+    cases = spread(read_cases(prompts) if prompts else builtin_cases())
+    model = shared.model or DEFAULT_MODEL
+    target = Checkpoint(model, True, shared.trust_remote_code)
+    candidates = screen(target, shared.weights, drafts)
+
+    def conclude(advice: Advice) -> None:
+        publish("Foredraft advice", advice.blocks(), advice.as_json() if as_json else None, report)
+
+    if metadata_only or all(each.refusal for each in candidates):
+        return conclude(Advice(model, candidates))
+    require_room(target, shared.weights)
+    flags = [
+        part for name in _changed(shared, _SETUP) for part in (_flag(name), vars(shared)[name])
+    ]
+    if target.generation_config.get("num_beams", 1) != 1:
+        note("This model searches with beams by default. The advice is for --beams 1.")
+        flags += ["--beams", "1"]
+
+    def prepare() -> Survey:
+        subject = load({"target": replace(shared, draft=["none"], beams=1)}, raw)["target"]
+        (survey := Survey(subject, candidates)).load()
+        return survey
+
+    survey = loading(prepare)
+    cases, skipped = usable([survey.subject], cases, limit)
+    try:
+        if survey.names:
+            survey.run(cases, 60 * minutes)
+    finally:  # Ctrl-C keeps the prompts that are done.
+        if survey.scored or not survey.names:
+            conclude(Advice(model, candidates, flags + ["--raw"] * raw, survey, skipped))
+    return None
+
+
+def _require_simple(shared: Shared) -> None:
+    if changed := _changed(shared, _CHOSEN) + ["beams"] * (shared.beams not in (None, 1)):
+        raise InputError(
+            f"advise predicts for one drafter under the default rule, and finds γ itself. Leave "
+            f"{_flag(changed[0])} out, or measure it with foredraft bench."
+        )
+
+
+def _changed(shared: Shared, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(shared, name) != getattr(Shared(), name)]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

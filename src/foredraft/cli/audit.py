@@ -1,0 +1,46 @@
+"""foredraft audit"""
+
+from typing import Annotated
+
+import typer
+
+from foredraft.cli.configurations import load
+from foredraft.cli.measuring import Limit, Prompts, cases_of, loading, options_of, publish
+from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.terminal import note
+from foredraft.core.errors import InputError
+
+
+@with_shared
+def audit(
+    shared: Shared,
+    prompts: Prompts = None,
+    limit: Limit = None,
+    samples: Annotated[
+        int, typer.Option(min=100, max=100_000, help="Tokens for a test of the distribution.")
+    ] = 2000,
+    raw: Raw = False,
+    as_json: Json = False,
+) -> None:
+    """Check that speculation gives plain decoding's answers. Exits with 1 if it does not."""
+    options = options_of(shared)
+    if options["draft"] == ("none",) or options["gamma"] == 0:
+        raise InputError("These options turn speculation off, so there is nothing to audit.")
+    cases = cases_of(prompts, limit)
+    subject = loading(lambda: load({"audited": shared}, raw))["audited"]
+
+    from foredraft.workbench.audit import Audit
+    from foredraft.workbench.audit_report import blocks
+    from foredraft.workbench.subject import usable
+
+    cases, skipped = usable([subject], cases)
+    found = Audit(subject, skipped)
+    try:
+        found.run(cases, samples)
+    finally:  # Ctrl-C keeps the prompts that are done.
+        if found.prompts:
+            publish("", blocks(found), found.as_json() if as_json else None, None)
+    if as_json and not found.drafted:
+        note("No guess was made, so speculation was not tested.")
+    if not found.passed:
+        raise typer.Exit(1)

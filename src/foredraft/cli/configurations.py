@@ -1,0 +1,113 @@
+"""The configurations of one run of bench, from --compare and --sweep."""
+
+import itertools
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import typer
+from typer.main import get_command
+
+from foredraft.cli.measuring import options_of
+from foredraft.cli.options import Shared, with_shared
+from foredraft.core.errors import InputError, gist, shown
+
+if TYPE_CHECKING:
+    from foredraft.workbench.subject import Subject
+
+MAX_CONFIGURATIONS = 64
+
+
+def configurations(base: Shared, compare: Sequence[str], sweep: Sequence[str]) -> dict[str, Shared]:
+    """By name. The command's own options come first, and the others start from them."""
+    axes = [_axis(text) for text in sweep]
+    if len(compare) + math.prod(map(len, axes)) * bool(axes) > MAX_CONFIGURATIONS:
+        raise InputError(f"That is more than {MAX_CONFIGURATIONS} configurations. Give fewer.")
+    grid = [[word for flag in flags for word in flag] for flags in itertools.product(*axes)]
+    found = {"speculative": base}
+    for words in [*map(_words, compare), *filter(None, grid)]:
+        name = " ".join(word.removeprefix("--").replace("=", " ", 1) for word in words)
+        found[name] = _parsed(base, words)
+    for each in found.values():
+        options_of(each)
+    return found
+
+
+def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
+    """Those that can share a loaded model do."""
+    from foredraft.api.options import RequestOptions
+    from foredraft.workbench.subject import Subject
+
+    defaults = {k: v for k, v in vars(Shared()).items() if k in RequestOptions.__annotations__}
+    setups = {name: replace(each, **defaults) for name, each in configurations.items()}
+    subjects: dict[str, Subject] = {}
+    for name, setup in setups.items():
+        if name not in subjects:
+            alike = {n: configurations[n] for n, other in setups.items() if other == setup}
+            llm = _loader(setup, list(alike.values())).load()
+            for other, each in alike.items():
+                given = {key: value for key, value in vars(each).items() if value is not None}
+                subjects[other] = Subject(llm, options_of(each), raw, given).twin()
+                subjects[other].load_drafts()
+    return {name: subjects[name] for name in configurations}
+
+
+def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
+    """Plain decoding comes first. It keeps the threads that an overlapped draft would take."""
+    from foredraft.api.method import RULE_OF
+
+    first, base = next(iter(configurations.items()))
+    off: dict[str, Any] = dict.fromkeys(("subdraft", *RULE_OF))
+    plain = replace(base, draft=["none"], gamma="auto", verify="match", overlap=False, **off)
+    subjects = load({**configurations, "plain": plain}, raw)
+    return {"plain": subjects.pop("plain").but(beams=subjects[first].beams).plain(), **subjects}
+
+
+def _loader(setup: Shared, alike: Sequence[Shared]) -> Shared:
+    """Names every draft, so that one that cannot be had is refused before any weights are read."""
+    drafts = {name: None for each in alike for name in each.draft or ["auto"] if name != "none"}
+    if drafts.keys() <= set(alike[0].draft or ["auto"]):
+        return alike[0]
+    return replace(setup, draft=list(drafts))
+
+
+def _axis(text: str) -> list[list[str]]:
+    name, _, values = text.partition("=")
+    if not (name.strip() and all(value.strip() for value in values.split(","))):
+        raise InputError(f"--sweep takes an option and values, as in gamma=2,4, not {shown(text)}.")
+    flag = "--" + name.strip().lstrip("-").replace("_", "-")
+    return [[flag, value.strip()] for value in values.split(",")]
+
+
+def _words(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--compare {shown(text)}: {gist(error)}. Check its quotes.") from error
+    if not words or not words[0].startswith("--"):
+        raise InputError(
+            f'--compare takes options, as in "--draft lookup --gamma 4", not {shown(text)}.'
+        )
+    return words
+
+
+def _parsed(base: Shared, words: list[str]) -> Shared:
+    """Another draft leaves the subdraft behind, and another rule the settings of the rule."""
+    from foredraft.api.method import RULE_OF
+
+    found: list[Shared] = []
+
+    def configuration(shared: Shared) -> None:
+        found.append(shared)
+
+    app = typer.Typer(add_completion=False)
+    app.command(add_help_option=False)(with_shared(configuration))
+    inherited = {key: value for key, value in vars(base).items() if value is not None}
+    flags = {word.partition("=")[0] for word in words}
+    for flag, dependents in {"--draft": ["subdraft"], "--verify": list(RULE_OF)}.items():
+        for name in dependents if flag in flags else ():
+            inherited.pop(name, None)
+    get_command(app).main(list(words), "--compare", standalone_mode=False, default_map=inherited)
+    return found[0]

@@ -1,0 +1,160 @@
+"""What configs, tokenizers and weight headers say of a candidate, before weights are fetched."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from foredraft.api.method import is_model, is_skipping
+from foredraft.api.models import SELF_DRAFTS, _suggesting_keywords
+from foredraft.api.pairs import adapter_for
+from foredraft.api.siblings import sibling_of
+from foredraft.api.skip_sets import read_set
+from foredraft.core.errors import ForedraftError, InputError, ModelError
+from foredraft.core.machine import free_memory, in_units, require_memory
+from foredraft.drafters import FREE_DRAFTERS
+from foredraft.hub.checkpoint import Checkpoint
+
+_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # Others take one.
+_QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
+_SELF_DRAFT_BYTES = 1e9  # A smaller model loses too much at four bits.
+_SMALL_ENOUGH = 10
+_SAME_TOKENIZER = 0.95
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    bytes: int
+
+
+@dataclass
+class Candidate:
+    draft: str
+    refusal: str | None = None
+    reasons: list[str] = field(default_factory=list)
+    # Of a draft model. None where it does not apply, or the Hub does not say.
+    tokenizer_agreement: float | None = None
+    same_vocabulary: bool | None = None
+    same_family: bool | None = None
+    size_ratio: float | None = None  # The target's parameters over its own.
+    context: int | None = None
+    memory_bytes: int | None = None
+
+
+def screen(target: Checkpoint, weights: str, given: Sequence[str]) -> list[Candidate]:
+    """A given name that cannot be found is a mistake. One that was found for the user is not."""
+    target.require_kind(speech=False)
+    if "none" in given:
+        raise InputError("advise compares drafts with plain decoding. Leave --draft none out.")
+    size = size_of(target)
+    if size and weights in _QUANTIZED_BYTES:
+        size = Size(size.parameters, int(size.parameters * _QUANTIZED_BYTES[weights]))
+    names = [n for name in given for n in (_known(target, size) if name == "auto" else [name])]
+    candidates = []
+    for name in dict.fromkeys(names):
+        candidate = Candidate(name)
+        if name in SELF_DRAFTS:
+            rate = _QUANTIZED_BYTES[SELF_DRAFTS[name]]
+            candidate.memory_bytes = int(size.parameters * rate) if size else None
+        elif is_skipping(name):
+            if path := name.partition("=")[2]:
+                read_set(Path(os.path.expanduser(path)), target)
+        elif is_model(name):
+            try:
+                with _suggesting_keywords(name):
+                    draft = Checkpoint(name, True, target.trust_remote_code)
+                _compare(candidate, draft, target, size)
+            except ModelError as error:
+                if name in given:
+                    raise
+                candidate.refusal = str(error)
+        candidates.append(candidate)
+    return candidates if size is None else [_fitted(each, size) for each in candidates]
+
+
+def require_room(target: Checkpoint, weights: str) -> None:
+    if size := size_of(target):
+        rate = _QUANTIZED_BYTES.get(weights)
+        cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
+        require_memory(int(size.parameters * rate) if rate else size.bytes, target.name, cure)
+
+
+def size_of(checkpoint: Checkpoint) -> Size | None:
+    """From the headers of the weight files, which the Hub serves by themselves."""
+    if _is_here(checkpoint):
+        counts = [(each.dtype, math.prod(each.shape)) for each in checkpoint.tensors.values()]
+    else:
+        try:
+            counts = list(hub.get_safetensors_metadata(checkpoint.name).parameter_count.items())
+        except Exception:  # Offline, or a mirror without ranges. Loading will say what is amiss.
+            return None
+    return Size(sum(n for _, n in counts), sum(n * _BYTES.get(kind, 1) for kind, n in counts))
+
+
+def _is_here(checkpoint: Checkpoint) -> bool:
+    files = [path.name for path in checkpoint.folder.glob("model*.safetensors")]
+    shards = re.search(r"-of-(\d+)\.", "".join(files))
+    return len(files) >= (int(shards[1]) if shards else 1)
+
+
+def _known(target: Checkpoint, size: Size | None) -> list[str]:
+    names = list(FREE_DRAFTERS)
+    sibling = sibling_of(target, 1 << 60)  # However large: measuring will tell.
+    if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
+        names.append(sibling)
+    if size and size.bytes >= max(_SELF_DRAFT_BYTES, size.parameters):
+        names.append("self:int4")
+    return names
+
+
+def _compare(
+    candidate: Candidate, draft: Checkpoint, target: Checkpoint, whole: Size | None
+) -> None:
+    reasons = candidate.reasons
+    candidate.same_family = draft.model_type == target.model_type
+    candidate.tokenizer_agreement = agreement = target.tokenizer.agreement(draft.tokenizer)
+    candidate.same_vocabulary = agreement == 1 and _width(draft) == _width(target)
+    candidate.context = _context(draft)
+    if size := size_of(draft):
+        candidate.memory_bytes = int(size.parameters * _QUANTIZED_BYTES["int8"])
+        candidate.size_ratio = whole.parameters / max(size.parameters, 1) if whole else None
+    try:
+        adapter_for(draft, target)
+    except ForedraftError as error:
+        candidate.refusal = str(error)
+
+    if agreement < _SAME_TOKENIZER:
+        reasons.append("It has another tokenizer, so it drafts through text, and less well.")
+    if not candidate.same_family:
+        reasons.append(f"It is a {draft.model_type}, and the target a {target.model_type}.")
+    if (ratio := candidate.size_ratio) and ratio < 1:
+        larger = f"It has {1 / ratio:.1f} times the target's parameters. Pick a smaller model."
+        candidate.refusal = candidate.refusal or larger
+    elif ratio and ratio < _SMALL_ENOUGH:
+        reasons.append(f"It is only {ratio:.1f} times smaller; {_SMALL_ENOUGH} or more is best.")
+    if (context := candidate.context) and context < (_context(target) or 0):
+        reasons.append(
+            f"It stops guessing after {context:,} tokens, short of the target's context."
+        )
+
+
+def _fitted(candidate: Candidate, target: Size) -> Candidate:
+    if (extra := candidate.memory_bytes) and target.bytes + extra > (free := free_memory()):
+        candidate.refusal = candidate.refusal or (
+            f"With the target it needs {in_units(target.bytes + extra)} of memory, but only "
+            f"{in_units(free)} is free."
+        )
+    return candidate
+
+
+def _width(checkpoint: Checkpoint) -> int | None:
+    return getattr(checkpoint.config, "vocab_size", None)
+
+
+def _context(checkpoint: Checkpoint) -> int | None:
+    return getattr(checkpoint.config, "max_position_embeddings", None)

@@ -1,0 +1,1 @@
+"""What a command found, as blocks that the terminal and the HTML page both show."""
