@@ -227,6 +227,10 @@ class TreeDrafter:
                     model.savings += (
                         catch_up / max(model.lag(), 1) if self._scene.source is None else 0
                     )
+                    if self._scene.source and self._scene.source.samples is not None:
+                        # Speech gives the free drafters nothing to copy, and its text grows with
+                        # the encoder's work. So waiting would teach nothing.
+                        model.savings = catch_up
                 if model.savings >= catch_up:
                     model.savings -= catch_up
                     model.record.credit = 0
