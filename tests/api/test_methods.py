@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from foredraft import LLM, ForedraftError
-from foredraft.api.skip_sets import usual_set, write_set
+from foredraft.api.skip_sets import write_set
 from foredraft.drafters.model import ModelSource
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native import loader
@@ -43,10 +43,11 @@ def test_skipping_drafts_from_the_targets_own_weights(checkpoint, skip_file, kin
     assert (whole.token_ids, whole.stats.steps) == (plain.token_ids, 5)
 
 
-def test_the_usual_set_spares_the_first_and_last_layers():
-    skipped = usual_set(["attention", "mlp"] * 24)
-    assert 10 < min(skipped) < max(skipped) < 44
-    assert sum(at % 2 == 0 for at in skipped) > 2 * sum(at % 2 for at in skipped) > 0
+def test_the_usual_set_guesses_a_real_models_tokens_well():
+    llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", draft="self:skip")
+    models = llm._runner.models
+    assert models.drafts["self:skip"].weight_bytes < 0.87 * models.target.weight_bytes
+    assert llm.generate("Why is the sky blue?", max_tokens=32).stats.alpha > 0.5
 
 
 @pytest.mark.parametrize("other", [{"seed": 1}, {"num_hidden_layers": 3}], ids=str)

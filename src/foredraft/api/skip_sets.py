@@ -27,12 +27,8 @@ class Skippable(Model, Protocol):
 
 
 def usual_set(sublayers: Sequence[str]) -> list[int]:
-    """Late attention matters least, and the first and last layers most."""
-
-    def skipped(kind: str, depth: float) -> bool:
-        return 0.5 <= depth < 0.9 if kind == "attention" else kind == "mlp" and 0.45 <= depth < 0.55
-
-    return [at for at, kind in enumerate(sublayers) if skipped(kind, at / len(sublayers))]
+    """The layers just before the middle, which changed fewest tokens in the models tried."""
+    return [at for at in range(len(sublayers)) if 0.35 <= at / len(sublayers) < 0.55]
 
 
 def write_set(
