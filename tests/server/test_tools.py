@@ -32,7 +32,7 @@ def call(key):
 EACH = "{% for c in m.tool_calls %}"
 TAGGED = template(f"{EACH}<tool_call>\n{call('arguments')}\n</tool_call>{{% endfor %}}")
 # The ways of Qwen, with tags that are text or tokens, of Mistral and of Llama; and a template that
-# offers tools but cannot write a call. Each comes with its markers, and whether they are special.
+# names the tag but cannot write a call. Each comes with its markers, and whether they are special.
 STYLES = {
     "tags": (TAGGED, [], False),
     "tag tokens": (TAGGED, ["<tool_call>", "</tool_call>"], False),
@@ -44,7 +44,7 @@ STYLES = {
         True,
     ),
     "bare": (template("{% set c = m.tool_calls[0] %}" + call("parameters")), [], False),
-    "silent": (template(""), [], False),
+    "silent": (template("").replace(";", "<tool_call>"), [], False),
 }
 PARAMETERS = {
     "type": "object",
@@ -167,9 +167,9 @@ def test_a_call_and_its_result_reach_the_next_prompt(served):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}
     extra = {"extra_body": {"trace": True}}
     (choice,) = host.chat([*HELLO, message, result], tools=ASKED["tools"], **extra).choices
-    prompt = (
-        f"clock;weather;<user>Hello<|end|><assistant>{written}<|end|><tool>Rain<|end|><assistant>"
-    )
+    opening = model.tokenizer.render(HELLO, ASKED["tools"])
+    assert "weather" in opening
+    prompt = f"{opening}{written}<|end|><tool>Rain<|end|><assistant>"
     assert ids(choice) == ids(host.complete(prompt, **extra).choices[0])
 
 
@@ -200,9 +200,18 @@ def test_unsound_tools_are_refused(served):
         assert raised.value.param == param
 
 
+def test_a_template_that_shows_no_format_allows_only_forced_calls(tmp_path):
+    tokenizer_of(template("")).save_pretrained(tiny.save(tmp_path))
+    with hosted(Served("tiny", LLM(tmp_path, threads=1))) as host:
+        assert called(host.chat(tool_choice=NAMED, **ASKED).choices[0])
+        with pytest.raises(openai.BadRequestError, match="does not show"):
+            host.chat(**ASKED)
+
+
 def test_calls_that_are_not_json_are_not_guessed_at():
     text = template(EACH + "<function={{ c.function.name }}>{% endfor %}")
     assert learned(Tokenizer(tokenizer_of(text), "xml")) is None
+    assert learned(Tokenizer(tokenizer_of(template("{{ raise_exception(1) }}")), "odd")) is None
 
 
 @given(

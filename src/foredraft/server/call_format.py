@@ -18,6 +18,7 @@ _TOOL = {
     "type": "function",
     "function": {"name": _NAME, "description": "", "parameters": _PARAMETERS},
 }
+_QUESTION = {"role": "user", "content": "?"}
 _CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 
 
@@ -31,6 +32,7 @@ class CallFormat:
     key: str = "arguments"
     templated: bool = False  # Whether the template writes earlier calls itself.
     tokens: Mapping[str, int] = field(default_factory=dict)  # The markers that are single tokens.
+    known: bool = True  # Whether the model writes calls so of its own accord.
 
     @property
     def trigger(self) -> str | None:
@@ -51,10 +53,13 @@ def learned(tokenizer: Tokenizer) -> CallFormat | None:
     """None if the template has no tools, or writes calls as something other than JSON."""
     if not tokenizer.takes_tools:
         return None
-    one, two = _written(tokenizer, 1), _written(tokenizer, 2)
+    one, two = _written(tokenizer, 1), _written(tokenizer, 2) or ""
+    if one is None:
+        return None
     if _NAME not in one:
-        return CallFormat(tokens=_tokens(tokenizer, CallFormat().written([_CALL])))
-    if not (found := list(_calls(one))):
+        taught = "<tool_call>" in tokenizer.render([_QUESTION], [_TOOL])
+        return CallFormat(tokens=_tokens(tokenizer, CallFormat().written([_CALL])), known=taught)
+    if one.count(_NAME) > 1 or not (found := list(_calls(one))):
         return None
     start, end, key = found[0]
     pair = list(_calls(two))
@@ -62,19 +67,19 @@ def learned(tokenizer: Tokenizer) -> CallFormat | None:
     return CallFormat(one[:start], separator, one[end:], key, True, _tokens(tokenizer, one + two))
 
 
-def _written(tokenizer: Tokenizer, calls: int) -> str:
-    """What a turn with calls has in the place of a turn's text."""
+def _written(tokenizer: Tokenizer, calls: int) -> str | None:
+    """What a turn with calls has in the place of a turn's text. None if it is refused."""
 
     def render(turn: dict[str, Any]) -> str:
         result = {"role": "tool", "content": "0", "tool_call_id": _ID, "name": "f"}
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", **turn}, result]
+        messages = [_QUESTION, {"role": "assistant", **turn}, result]
         return tokenizer.render(messages, [_TOOL])
 
     try:
         before, _, after = render({"content": _SAID}).partition(_SAID)
         text = render({"content": "", "tool_calls": [_CALL] * calls})
     except InputError:
-        return ""
+        return None
     text = text[_shared(before, text) :]
     return text[: len(text) - _shared(after[::-1], text[::-1])]
 

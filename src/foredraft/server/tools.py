@@ -33,6 +33,12 @@ def toolbox(chat: Chat, model: Served, response_format: Json | None) -> Toolbox 
     grammar = None
     if chat.tool_choice != "auto":
         grammar = calls_only(form, functions, several and chat.tool_choice == "required")
+    elif not form.known:
+        raise invalid(
+            "tool_choice",
+            "This model's chat template does not show how it writes a call, so one could go "
+            "unseen. Set tool_choice to required, a function or none.",
+        )
     elif response_format and (schema := schema_of(response_format)) is not None:
         if form.trigger is None:
             raise invalid(
