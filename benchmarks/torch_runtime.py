@@ -5,13 +5,14 @@ from typing import Any
 import torch
 import transformers
 from against_transformers import Stopwatch
-from harness import DEFAULT_DRAFT, arguments, cases_of, prompt_tokens, report
+from harness import DEFAULT_DRAFT, arguments, prompt_tokens, report
+from methods import twin
 
 from foredraft import LLM, accelerate
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.workbench.bench import Contestant, Run, contestant, race
-from foredraft.workbench.prompt_files import Case
+from foredraft.workbench.prompt_files import Case, read_cases
 
 
 def peer(model: Any, checkpoint: Checkpoint, **options: Any) -> Contestant:
@@ -45,9 +46,11 @@ def main() -> None:
     parser.add_argument("--draft", default=DEFAULT_DRAFT, help="transformers' assistant")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--task", help="take only the prompts of this category")
     args = parser.parse_args()
     torch.set_num_threads(usable_cores())
-    cases, checkpoint, most = cases_of(args), Checkpoint(args.model), args.max_tokens
+    checkpoint, most = Checkpoint(args.model), args.max_tokens
+    cases = [c for c in read_cases(args.prompts) if args.task in (None, c.category)][: args.limit]
 
     auto = "AutoModelForCausalLM" if checkpoint.kind == "text" else "AutoModelForSeq2SeqLM"
     model, assistant = (
@@ -63,8 +66,8 @@ def main() -> None:
     }
     contestants = {
         **{name: peer(model, checkpoint, max_new_tokens=most, **o) for name, o in theirs.items()},
-        "torch plain": contestant(llm, draft="none", max_tokens=most, temperature=0),
-        "torch auto": contestant(llm, max_tokens=most, temperature=0),
+        "torch plain": contestant(twin(llm), draft="none", max_tokens=most, temperature=0, beams=1),
+        "torch auto": contestant(llm, max_tokens=most, temperature=0, beams=1),
     }
     for run in contestants.values():  # The first passes load drafts and touch fresh memory.
         run(Case("Say hello.", "warm-up", ""))

@@ -1,8 +1,12 @@
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 
 from foredraft import LLM, ForedraftError
+from foredraft.api.siblings import candidates
 from foredraft.runtimes.native.encoder import Encoder
 
 ARTICLE = (
@@ -20,23 +24,59 @@ SENTENCE = "translate English to German: The old ferry will close when the new b
     ("name", "draft", "prompts"),
     [
         ("google-t5/t5-small", "auto", [SENTENCE, f"summarize: {ARTICLE}"]),
-        ("google/flan-t5-base", "google/flan-t5-small", [SENTENCE, f"Summarize: {ARTICLE}"]),
-        ("facebook/bart-large-cnn", "lookup", [ARTICLE]),
+        ("google/flan-t5-small", "self:int4", [SENTENCE]),
     ],
-    ids=["t5-small", "flan-t5-base", "bart-large-cnn"],
+    ids=["t5-small", "flan-t5-small"],
 )
 def test_real_model_gives_the_greedy_tokens_of_transformers(name, draft, prompts):
+    """benchmarks/grounded.py makes the same comparison for larger models."""
     llm, tokenizer = LLM(name, draft=draft), transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
     for prompt in prompts:
         inputs = tokenizer(prompt, return_tensors="pt")
         expected = model.generate(**inputs, max_new_tokens=64, num_beams=1)[0].tolist()
-        plain = llm.generate(prompt, max_tokens=64, draft="none")
-        guessed = llm.generate(prompt, max_tokens=64, gamma=4)
+        plain = llm.generate(prompt, max_tokens=64, beams=1, draft="none")
+        guessed = llm.generate(prompt, max_tokens=64, beams=1, gamma=4)
         assert plain.token_ids == guessed.token_ids == expected[1:]
         assert guessed.text.strip() == tokenizer.decode(expected, skip_special_tokens=True).strip()
     assert guessed.stats.tokens_per_step > 1.3
     assert guessed.stats.prompt_tokens == inputs.input_ids.shape[1]
+
+
+@pytest.mark.parametrize("draft", ["none", "self:int8"])
+def test_a_summarizers_generation_config_is_honoured(checkpoint, tmp_path, draft):
+    folder = shutil.copytree(checkpoint("bart"), tmp_path / "model")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    source, config = torch.tensor([[5, 6, 7, 8]]), model.generation_config
+    free = model.generate(source, max_length=30)[0].tolist()
+    config.update(forced_bos_token_id=9, forced_eos_token_id=config.eos_token_id, max_length=30)
+    config.update(min_length=20, no_repeat_ngram_size=2, suppress_tokens=free[2:3])
+    config.save_pretrained(folder)
+    expected = model.generate(source)[0].tolist()
+    result = LLM(folder, draft=draft, gamma=3, threads=1).generate(source[0].tolist())
+    assert result.token_ids == expected[1:] != free[1:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "vocabulary", "gated", "megabytes", "expected"),
+    [
+        ("t5", 32128, True, 590, ["self:int4", "google/flan-t5-small"]),
+        ("t5", 32128, False, 250, ["google-t5/t5-small"]),
+        ("t5", 32128, False, 85, []),
+        ("bart", 50264, False, 440, []),
+        ("whisper", 51865, False, 280, ["openai/whisper-tiny"]),
+        ("whisper", 51866, False, 1600, ["openai/whisper-tiny", "self:int4"]),
+    ],
+)
+def test_auto_tries_the_drafts_that_pay(kind, vocabulary, gated, megabytes, expected):
+    checkpoint = SimpleNamespace(
+        kind="speech" if kind == "whisper" else "text-to-text",
+        config=SimpleNamespace(model_type=kind, vocab_size=vocabulary, is_gated_act=gated),
+        tokenizer=SimpleNamespace(has_chat_template=False),
+    )
+    target = SimpleNamespace(checkpoint=checkpoint, size=megabytes * 10**6, native_plan=True)
+    copy = SimpleNamespace(bytes=0.3 * target.size)
+    assert list(candidates(target, lambda name: copy)) == expected
 
 
 @pytest.fixture(scope="module")

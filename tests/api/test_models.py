@@ -27,7 +27,9 @@ def machine(monkeypatch):
 
     def inflated(self, checkpoint, weights, *arguments, **options):
         plan(self, checkpoint, weights, *arguments, **options)
-        self.bytes = self.pass_bytes = GB // 5 if checkpoint.name == state.sibling else sizes[weights]
+        self.bytes = self.pass_bytes = (
+            GB // 5 if checkpoint.name == state.sibling else sizes[weights]
+        )
 
     def loading(self, *arguments, **options):
         state.free, state.loads = state.free - self.bytes, state.loads + 1

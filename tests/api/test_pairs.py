@@ -130,7 +130,9 @@ def test_real_gpt2_drafts_for_smollm2():
 def test_what_the_native_runtime_lacks_goes_to_torch_with_the_reason(checkpoint, caplog):
     folder = checkpoint(hidden_act="mish")
     result = LLM(folder, threads=1).generate([1, 2, 3], max_tokens=9)
-    assert "'mish', which the native runtime does not implement. It will run on torch" in caplog.text
+    assert (
+        "'mish', which the native runtime does not implement. It will run on torch" in caplog.text
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     ids = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=9)
     assert result.token_ids == ids[0, 3:].tolist()
@@ -175,7 +177,9 @@ def test_remote_code_runs_only_when_asked(target, tmp_path, monkeypatch):
     )
     code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"model_type": "own", "auto_map": code}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": code})
+    )
     for options in ({"model": folder}, {"model": target, "draft": folder}):
         with pytest.raises(ForedraftError, match=r"code of its own.*trust_remote_code"):
             LLM(**options)

@@ -61,10 +61,10 @@ def test_so_it_does_with_timestamps_or_a_task(llm, oracle, ours, theirs):
     assert llm.transcribe(audio, **ours).token_ids == oracle(audio, **theirs)
 
 
-def test_auto_lets_a_smaller_whisper_draft_without_changing_a_token():
-    small, audio = LLM("openai/whisper-small"), np.concatenate(clips())
-    drafted = small.transcribe(audio, timestamps=True, gamma=4)
-    assert drafted.token_ids == small.transcribe(audio, timestamps=True, draft="none").token_ids
+def test_a_smaller_whisper_drafts_without_changing_a_token():
+    base, audio = LLM("openai/whisper-base", draft=TINY), np.concatenate(clips())
+    drafted = base.transcribe(audio, timestamps=True, gamma=4)
+    assert drafted.token_ids == base.transcribe(audio, timestamps=True, draft="none").token_ids
     assert drafted.stats.drafters[TINY].accepted > len(drafted.token_ids) / 2
 
 

@@ -109,8 +109,8 @@ def test_prefix_of_a_cache_goes_on_alike_and_leaves_the_original_alone(slots):
     program.forward([chain(original, tokens)], [])
     copy = original.prefix(slots)
     assert copy.bytes == -(-slots // _native.PAGE_SLOTS) * original.page_bytes
-    for cache, start in [(copy, slots), (original, 129)]:
-        found = program.forward([chain(cache, [7, 8], start)], [])
+    for own, start in [(copy, slots), (original, 129)]:
+        found = program.forward([chain(own, [7, 8], start)], [])
         assert same_bits(found, prefill(program, [*tokens[:start], 7, 8])[start:])
 
 

@@ -126,6 +126,4 @@ class Runtimes:
         )
         if reason:
             log.warning("%s It will run on torch.", reason)
-        return Plan(
-            checkpoint, plan.bytes, plan.size, plan.load, device=plan.device
-        )
+        return Plan(checkpoint, plan.bytes, plan.size, plan.load, device=plan.device)

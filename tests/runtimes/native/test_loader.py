@@ -20,7 +20,8 @@ def test_quantized_model_stays_close_to_the_stored_one(checkpoint, tmp_path, kin
     folder = shutil.copytree(checkpoint(kind), tmp_path / "model", ignore=ignore)
     stored = prefill(loaded(checkpoint(kind)), text(100))
     int8, int4 = (
-        divergence(stored, prefill(load(folder, weights), text(100))) for weights in ("int8", "int4")
+        divergence(stored, prefill(load(folder, weights), text(100)))
+        for weights in ("int8", "int4")
     )
     assert 0 < int8 < 0.005 < int4 < 0.3
 
