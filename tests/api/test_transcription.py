@@ -21,6 +21,7 @@ def llm():
 
 @pytest.fixture(scope="module")
 def oracle():
+    torch.set_num_threads(1)  # Its threads spin, and crawl when another test takes a core.
     model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
     processor = AutoProcessor.from_pretrained(TINY)
 
