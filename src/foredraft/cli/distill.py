@@ -1,0 +1,184 @@
+"""foredraft distill"""
+
+import json
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from foredraft.cli.lazy_torch import with_torch_if_needed
+from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.terminal import note
+from foredraft.core.defaults import DEFAULT_MODEL
+from foredraft.core.errors import InputError, TorchMissingError, shown
+from foredraft.training.recipe import Progress, Recipe
+
+_LINE_SECONDS = 15  # Between lines of progress, where there is no terminal for a bar.
+
+
+@with_shared
+def distill(
+    shared: Shared,
+    out: Annotated[Path, typer.Option(help="A new folder for the trained draft.")],
+    prompts: Annotated[
+        Path | None, typer.Option(help="Text, CSV, JSON or JSONL. Default: a few built-in ones.")
+    ] = None,
+    minutes: Annotated[
+        float, typer.Option(help="The time for the whole run, over all its restarts.")
+    ] = Recipe.minutes,
+    layers: Annotated[
+        str | None,
+        typer.Option(
+            help="Start from some layers of --draft, or else of the target: 4, or 0,5,11."
+        ),
+    ] = None,
+    loss: Annotated[str, typer.Option(help="forward-kl, reverse-kl, js or tv.")] = Recipe.loss,
+    text: Annotated[
+        str, typer.Option(help="Who writes the answers to train on: target or draft.")
+    ] = Recipe.text,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="At its peak. Default: 5e-5, or 3e-4 with --layers.")
+    ] = None,
+    epochs: Annotated[int, typer.Option(help="The most passes over the prompts.")] = Recipe.epochs,
+    holdout: Annotated[
+        int | None, typer.Option(help="Prompts to measure on. Default: a fifth, and 16 at most.")
+    ] = None,
+    raw: Raw = False,
+    as_json: Json = False,
+) -> None:
+    """Train a draft to guess the target's answers. Run it again to resume."""
+    model = shared.model or DEFAULT_MODEL
+    with_torch_if_needed(_require_torch)
+    recipe = Recipe(
+        model=model,
+        draft=_draft(shared.draft, model if layers else None),
+        layers=None if layers is None else _layers(layers),
+        minutes=minutes,
+        loss=loss,
+        text=text,
+        learning_rate=learning_rate,
+        epochs=epochs,
+        holdout=holdout,
+        gamma=_gamma(shared.gamma),
+        raw=raw,
+        weights=shared.weights,
+        sampling=shared.request(),
+        device=shared.draft_device or shared.device,
+        threads=shared.threads,
+        trust_remote_code=shared.trust_remote_code,
+    )
+    from foredraft.training import distillation
+    from foredraft.workbench import prompt_files
+
+    cases = prompt_files.iter_cases(prompts) if prompts else prompt_files.builtin_cases()
+    target = replace(shared, draft=["none"], subdraft=None)
+    try:
+        with _progress() as progress:
+            report = distillation.distill(recipe, cases, out, target.load, progress)
+    except KeyboardInterrupt:
+        note("Stopped. Run the same command again to resume.")
+        raise
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print_table(report["held_out"])
+    before, after = (report["held_out"][name]["tokens_per_step"] for name in ("before", "after"))
+    if after <= before:
+        note("The trained draft is no better on these prompts. Give it more prompts or --minutes.")
+    note(f"Use it with: --model {shlex.quote(model)} --draft {shlex.quote(str(out))}")
+    note(f"Delete {out.resolve()}.work once you have no more training to do.")
+
+
+def _require_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise TorchMissingError(
+            "distill needs torch. Install it with: pip install 'foredraft[torch]'"
+        ) from error
+
+
+def _draft(names: list[str] | None, default: str | None) -> str:
+    match names or [default]:
+        case [str(name)] if not re.fullmatch("auto|none|lookup|recycle|self:.*", name):
+            return name
+    raise InputError(
+        "distill trains one model. Give --draft its Hub id or folder, or leave --draft out and "
+        "start from the target's own --layers."
+    )
+
+
+def _layers(text: str) -> int | tuple[int, ...]:
+    if not re.fullmatch(r"\d{1,6}(,\d{1,6})*,?", bare := re.sub(r"\s*,\s*", ",", text.strip())):
+        raise InputError(
+            f"--layers cannot be {shown(text)}. Give a count such as 4, or a list such as 0,5,11."
+        )
+    return tuple(map(int, bare.rstrip(",").split(","))) if "," in bare else int(bare)
+
+
+def _gamma(text: str) -> int:
+    """A fixed one, since auto follows the clock and would blur the comparison."""
+    if text == "auto":
+        return Recipe.gamma
+    if not re.fullmatch(r"\d{1,6}", text):
+        raise InputError(f"--gamma must be a whole number from 1 to 256, not {shown(text)}.")
+    return int(text)
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (*progress.Progress.get_default_columns(), "{task.fields[detail]}")
+    bar = progress.Progress(*columns, console=console, redirect_stdout=False)
+    tasks: dict[str, progress.TaskID] = {}
+    noted: dict[str, float] = {}
+
+    def update(stage: str, done: float, detail: str) -> None:
+        if console.is_terminal:
+            if stage not in tasks:
+                bar.start()  # Only now, since loading has a bar of its own.
+                tasks[stage] = bar.add_task(stage, total=1, completed=done, detail=detail)
+            bar.update(tasks[stage], completed=done, detail=detail)
+        elif stage not in noted or done == 1 or time.monotonic() > noted[stage] + _LINE_SECONDS:
+            noted[stage] = time.monotonic()
+            note(f"{stage}: {done:.0%}, {detail}")
+
+    try:
+        yield update
+    finally:
+        if tasks:
+            bar.stop()
+
+
+def _print_table(held_out: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = {
+        "alpha": ("α", "{:.3f}"),
+        "tokens_per_step": ("tokens a step", "{:.2f}"),
+        "tokens_per_second": ("tokens/s", "{:.1f}"),
+        "speedup": ("speed-up", "{:.2f}x"),
+    }
+    table = Table(
+        "draft",
+        *(Column(header, justify="right") for header, _ in columns.values()),
+        caption="Held-out prompts: {prompts}; tokens: {tokens:,}; γ = {gamma}".format(**held_out),
+        box=box.SIMPLE,
+    )
+    for name in ("plain", "before", "after"):
+        cells = ((held_out[name][key], form) for key, (_, form) in columns.items())
+        table.add_row(
+            name, *("-" if value is None else form.format(value) for value, form in cells)
+        )
+    Console().print(table)

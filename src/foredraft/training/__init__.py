@@ -1,0 +1,1 @@
+"""Trains a draft towards its target. See docs/distill.md."""

@@ -1,0 +1,155 @@
+"""One run, from prompts to a measured draft. Each stage takes up where a killed run left it."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from foredraft.api.llm import LLM
+from foredraft.api.prompts import Encoded
+from foredraft.core.errors import ModelError
+from foredraft.core.machine import usable_cores
+from foredraft.hub.checkpoint import KINDS, Checkpoint
+from foredraft.training import layers
+from foredraft.training.comparison import compare
+from foredraft.training.folders import Folders, write_report
+from foredraft.training.lesson import Lesson
+from foredraft.training.recipe import Progress, Recipe
+from foredraft.training.store import Store
+from foredraft.training.student import Student
+from foredraft.training.teacher import Teacher
+from foredraft.training.trainer import Trained, Trainer
+from foredraft.workbench.prompt_files import Case
+
+_BATCH = 8  # Answers that are written, and then stored, together.
+_ALIKE = 0.95  # Tuned models add or rename a few special tokens.
+
+log = logging.getLogger("foredraft")
+
+
+def distill(
+    recipe: Recipe, cases: Iterable[Case], out: Path, load: Callable[[], LLM], progress: Progress
+) -> dict[str, Any]:
+    """Gives the report. `load` gives the target, and is called once all else has been checked."""
+    folders = Folders(out)
+    folders.claim()
+    with folders.explained(), closing(Store(folders.answers)) as store:
+        run = _Run(recipe, folders, store, progress)
+        try:
+            return run.finish(cases, load)
+        finally:
+            if not run.begun:
+                shutil.rmtree(folders.work, ignore_errors=True)
+
+
+class _Run:
+    def __init__(self, recipe: Recipe, folders: Folders, store: Store, progress: Progress) -> None:
+        self._recipe, self._folders, self._store, self._progress = recipe, folders, store, progress
+
+    @property
+    def begun(self) -> bool:
+        """Whether the work folder holds anything worth keeping."""
+        return bool(self._store.answered) or self._folders.checkpoint.exists()
+
+    def finish(self, cases: Iterable[Case], load: Callable[[], LLM]) -> dict[str, Any]:
+        recipe, folders, store = self._recipe, self._folders, self._store
+        origin = {"run": store.run, **recipe.started_from}
+        folders.require_own(origin)
+        store.read(cases, recipe.answered_with, resuming=self.begun)
+        start = self._start()
+        student = Student(start, recipe.device, recipe.threads or usable_cores())
+        trainer = Trainer(student, recipe, folders)
+        teacher = Teacher(llm := load(), recipe)
+        store.split(teacher.takes, recipe.holdout)
+        if self.begun:
+            log.info("Resuming with %d answers and %d steps.", store.answered, trainer.done.steps)
+
+        if recipe.text == "target":
+            self._answer(teacher)
+        self._train(trainer, student, teacher)
+        report = {"origin": origin, **self._summary(trainer.done), "held_out": None}
+        folders.require_own(origin)
+        with folders.staged(folders.out) as folder:
+            student.save(folder)
+            write_report(folder, report)
+        del student, trainer
+
+        drafts = {"before": start.name, "after": str(folders.out)}
+        prompts = store.held_out_prompts()
+        report["held_out"] = compare(llm, drafts, prompts, store.held_out, recipe, self._progress)
+        with folders.staged(folders.out) as folder:
+            return write_report(folder, report)
+
+    def _start(self) -> Checkpoint:
+        recipe, folders = self._recipe, self._folders
+        target, draft = (
+            Checkpoint(name, True, recipe.trust_remote_code)
+            for name in (recipe.model, recipe.draft)
+        )
+        _require_pair(target, draft)
+        if recipe.layers is None:
+            return draft
+        chosen = layers.choose(draft, recipe.layers)
+        log.info("Starting from layers %s of %s.", ", ".join(map(str, chosen)), draft.name)
+        shutil.rmtree(folders.start, ignore_errors=True)
+        with folders.staged(folders.start) as folder:
+            layers.cut(draft, chosen, folder)
+        return Checkpoint(str(folders.start), trust_remote_code=recipe.trust_remote_code)
+
+    def _answer(self, teacher: Teacher) -> None:
+        store, allowed = self._store, self._recipe.answering_seconds
+        while (first := store.answered) < store.training and store.seconds < allowed:
+            affordable = int((allowed - store.seconds) * first / store.seconds) if first else 1
+            numbers = range(first, store.training)[: min(max(affordable, 1), _BATCH)]
+            started = time.perf_counter()
+            lessons = teacher.answer([teacher.encode(store.prompt(n)) for n in numbers], first)
+            store.add(lessons, time.perf_counter() - started)
+            done = min(max(store.answered / store.training, store.seconds / allowed), 1)
+            self._progress("Answering", done, f"{store.answered:,} of {store.training:,} prompts")
+
+    def _train(self, trainer: Trainer, student: Student, teacher: Teacher) -> None:
+        recipe, store = self._recipe, self._store
+
+        def lessons(number: int, seen: int) -> tuple[Encoded, Lesson]:
+            prompt = teacher.encode(store.prompt(number))
+            if recipe.text == "target":
+                return prompt, store.lesson(number)
+            return prompt, teacher.score(prompt, student.write(prompt, teacher.terms(prompt, seen)))
+
+        count = store.answered if recipe.text == "target" else store.training
+        seconds = recipe.training_seconds(store.seconds)
+        trainer.train(lessons, count, seconds, teacher.temperature, self._progress)
+
+    def _summary(self, done: Trained) -> dict[str, Any]:
+        recipe, store = self._recipe, self._store
+        settings = {name: getattr(recipe, name) for name in ("minutes", "loss", "text", "epochs")}
+        return {
+            "settings": {**recipe.answered_with, **settings, "learning_rate": recipe.peak_rate},
+            "prompts": {
+                "training": store.training,
+                "held_out": store.held_out,
+                "skipped": store.skipped,
+            },
+            "answering": {"answers": store.answered, "seconds": store.seconds},
+            "training": {name: value for name, value in asdict(done).items() if name != "next"},
+        }
+
+
+def _require_pair(target: Checkpoint, draft: Checkpoint) -> None:
+    target.require_kind(speech=False)
+    if draft.kind != target.kind:
+        reason = f"it {KINDS[draft.kind]}, but the target {KINDS[target.kind]}"
+    elif target.tokenizer.agreement(draft.tokenizer) < _ALIKE or target.tokenizer.moved_in(
+        draft.tokenizer
+    ):
+        reason = "their tokenizers differ, so their distributions cannot be compared"
+    else:
+        return
+    raise ModelError(
+        f"{draft.name} cannot learn from {target.name}: {reason}. Pick a draft of the same family, "
+        "or leave --draft out and start from the target's own --layers."
+    )

@@ -1,0 +1,91 @@
+"""What a distillation is asked to do. It is checked here, before anything is loaded."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.core.errors import InputError, require_one_of, shown
+
+LOSSES = ("forward-kl", "reverse-kl", "js", "tv")
+TEXTS = ("target", "draft")
+
+_ANSWERING, _MEASURING = 0.4, 0.1  # Shares of the time. Training has the rest.
+
+# Hears a stage's name, the share of it that is done, and a few words on how it goes.
+Progress = Callable[[str, float, str], None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    draft: str  # The checkpoint that training starts from.
+    layers: int | tuple[int, ...] | None = None  # How many of its layers to keep, or which.
+    minutes: float = 30
+    loss: str = "forward-kl"
+    text: str = "target"
+    learning_rate: float | None = None
+    epochs: int = 3
+    holdout: int | None = None
+    gamma: int = 4
+    raw: bool = False
+    weights: str = "stored"
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    device: str | None = None
+    threads: int | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        require_one_of("--loss", self.loss, LOSSES)
+        require_one_of("--text", self.text, TEXTS)
+        for flag, value, most in (
+            ("--minutes", self.minutes, 1_000_000),
+            ("--learning-rate", self.peak_rate, 1),
+            ("--epochs", self.epochs, 1_000_000),
+            ("--holdout", 1 if self.holdout is None else self.holdout, 1_000_000),
+            ("--gamma", self.gamma, 256),
+        ):
+            if not 0 < value <= most:
+                raise InputError(
+                    f"{flag} must be above 0 and at most {most:,}, not {shown(value)}."
+                )
+
+    @property
+    def peak_rate(self) -> float:
+        """A model that has lost layers has further to go."""
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return 5e-5 if self.layers is None else 3e-4
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For each request to the target."""
+        return {"max_tokens": 128, "seed": 0, **self.sampling}
+
+    @property
+    def answered_with(self) -> dict[str, Any]:
+        """The settings that stored answers depend on."""
+        given = {"weights": self.weights, "raw": self.raw, "holdout": self.holdout}
+        return {"model": _anchored(self.model), **given, **self.options}
+
+    @property
+    def started_from(self) -> dict[str, Any]:
+        """The settings that a checkpoint depends on."""
+        return {"draft": _anchored(self.draft), "layers": self.layers}
+
+    @property
+    def answering_seconds(self) -> float:
+        return 60 * self.minutes * _ANSWERING
+
+    @property
+    def measuring_seconds(self) -> float:
+        return 60 * self.minutes * _MEASURING
+
+    def training_seconds(self, spent_answering: float) -> float:
+        return 60 * self.minutes - self.measuring_seconds - spent_answering
+
+
+def _anchored(name: str) -> str:
+    """A folder has one name, from whichever directory it is given."""
+    folder = os.path.expanduser(name)
+    return os.path.realpath(folder) if os.path.isdir(folder) else name
