@@ -2,7 +2,7 @@
 
 A greedy chain of γ guesses is accepted for as long as the draft's likeliest token is the target's.
 So one pass of a draft over the target's answer gives its steps at every γ. The prompts that are
-timed go through the engine, which checks that count.
+timed go through the engine, whose steps are printed beside that count.
 """
 
 import argparse
@@ -79,7 +79,8 @@ def main() -> None:
             low, high = np.quantile(old[resamples].sum(1) / new[resamples].sum(1), [0.025, 0.975])
             print(
                 f"  γ = {gamma}: {tokens.sum() / old.sum():.2f} -> {tokens.sum() / new.sum():.2f} "
-                f"tokens a step, {old.sum() / new.sum() - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})",
+                f"tokens a step, {old.sum() / new.sum() - 1:+.1%} "
+                f"(95% interval {low - 1:+.1%} to {high - 1:+.1%})",
                 flush=True,
             )
 

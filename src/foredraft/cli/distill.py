@@ -105,8 +105,8 @@ def _require_torch() -> None:
 
 
 def _draft(names: list[str] | None, default: str | None) -> str:
-    match names or [default]:
-        case [str(name)] if not re.fullmatch("auto|none|lookup|recycle|self:.*", name):
+    match names or [default or "auto"]:
+        case [name] if not re.fullmatch("auto|none|lookup|recycle|self:.*", name):
             return name
     raise InputError(
         "distill trains one model. Give --draft its Hub id or folder, or leave --draft out and "
@@ -137,8 +137,10 @@ def _progress() -> Iterator[Progress]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    columns = (*progress.Progress.get_default_columns(), "{task.fields[detail]}")
-    bar = progress.Progress(*columns, console=console, redirect_stdout=False)
+    columns = progress.Progress.get_default_columns()
+    bar = progress.Progress(
+        *columns, "{task.fields[detail]}", console=console, redirect_stdout=False
+    )
     tasks: dict[str, progress.TaskID] = {}
     noted: dict[str, float] = {}
 
@@ -146,7 +148,7 @@ def _progress() -> Iterator[Progress]:
         if console.is_terminal:
             if stage not in tasks:
                 bar.start()  # Only now, since loading has a bar of its own.
-                tasks[stage] = bar.add_task(stage, total=1, completed=done, detail=detail)
+                tasks[stage] = bar.add_task(stage, total=1, detail=detail)
             bar.update(tasks[stage], completed=done, detail=detail)
         elif stage not in noted or done == 1 or time.monotonic() > noted[stage] + _LINE_SECONDS:
             noted[stage] = time.monotonic()

@@ -34,7 +34,7 @@ log = logging.getLogger("foredraft")
 def distill(
     recipe: Recipe, cases: Iterable[Case], out: Path, load: Callable[[], LLM], progress: Progress
 ) -> dict[str, Any]:
-    """Gives the report. `load` gives the target, and is called once all else has been checked."""
+    """Gives the report. `load` gives the target, and is called once the paths and files are checked."""
     folders = Folders(out)
     folders.claim()
     with folders.explained(), closing(Store(folders.answers)) as store:
@@ -61,10 +61,10 @@ class _Run:
         folders.require_own(origin)
         store.read(cases, recipe.answered_with, resuming=self.begun)
         start = self._start()
-        student = Student(start, recipe.device, recipe.threads or usable_cores())
-        trainer = Trainer(student, recipe, folders)
         teacher = Teacher(llm := load(), recipe)
         store.split(teacher.takes, recipe.holdout)
+        student = Student(start, recipe.device, recipe.threads or usable_cores())
+        trainer = Trainer(student, recipe, folders)
         if self.begun:
             log.info("Resuming with %d answers and %d steps.", store.answered, trainer.done.steps)
 
@@ -91,6 +91,7 @@ class _Run:
             for name in (recipe.model, recipe.draft)
         )
         _require_pair(target, draft)
+        draft.tensors  # noqa: B018  Missing or damaged weights show before the target is fetched.
         if recipe.layers is None:
             return draft
         chosen = layers.choose(draft, recipe.layers)

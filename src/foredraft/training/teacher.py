@@ -31,7 +31,7 @@ class Teacher:
         checkpoint = self._runner.models.checkpoint
         written = checkpoint.generation_config
         ends = written.get("eos_token_id", getattr(checkpoint.config, "eos_token_id", None))
-        self._ends = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
+        self._ends = frozenset([ends] if isinstance(ends, int) else ends or ())
         default = written.get("temperature", 1.0) if written.get("do_sample") else 0.0
         self.temperature: float = self._options.get("temperature", default)
 
