@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from foredraft import LLM, ForedraftError, Result
-from foredraft.api.options import Gamma
+from foredraft.api.method import Gamma
 from foredraft.api.prompts import Encoded
 from foredraft.core.contracts import Model, chain
 from foredraft.workbench.prompt_files import read_cases

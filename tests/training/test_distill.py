@@ -48,19 +48,10 @@ def unloaded(monkeypatch):
     monkeypatch.setattr(Shared, "load", lambda self: pytest.fail("The target was loaded."))
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("gpt2", {}),
-        ("gpt2", {"loss": "js", "text": "draft", "temperature": 0.7}),
-        ("bart", {"loss": "forward-kl"}),
-    ],
-)
-def test_a_cut_draft_guesses_held_out_answers_better(run, checkpoint, out, kind, options):
+@pytest.mark.parametrize("kind", ["gpt2", "bart"])
+def test_a_cut_draft_guesses_held_out_answers_better(run, checkpoint, out, kind):
     target = checkpoint(kind, eos_token_id=None)
-    status, report, _ = run(
-        model=target, draft=None, layers=1, epochs=8, learning_rate=1e-2, **options
-    )
+    status, report, _ = run(model=target, draft=None, layers=1, epochs=8, learning_rate=1e-2)
     assert status == 0
     before, after = report["held_out"]["before"], report["held_out"]["after"]
     assert after["alpha"] > before["alpha"] + 0.1
@@ -73,15 +64,35 @@ def test_a_cut_draft_guesses_held_out_answers_better(run, checkpoint, out, kind,
     assert loaded.generate(ids, max_new_tokens=4)[0, -4:].tolist() == ours
 
 
+@pytest.mark.parametrize(
+    ("loss", "text"), [("js", "draft"), ("reverse-kl", "draft"), ("tv", "target")]
+)
+def test_sampled_text_brings_the_whole_distribution_closer(run, checkpoint, out, loss, text):
+    target, start = checkpoint("gpt2"), checkpoint("gpt2", seed=1)
+    run(
+        model=target, draft=start, loss=loss, text=text, temperature=1, epochs=2, learning_rate=5e-3
+    )
+    ids = AutoTokenizer.from_pretrained(out)([f"{n} times 8 is" for n in range(40, 60)]).input_ids
+    p, before, after = (
+        AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(ids)).logits[:, -1].softmax(-1)
+        for folder in (target, start, out)
+    )
+    assert (p - after).abs().sum() < 0.95 * (p - before).abs().sum()
+
+
 def test_the_figures_are_the_engines_on_prompts_that_were_not_trained_on(
     run, checkpoint, out, prompts, asked
 ):
     target = checkpoint(eos_token_id=None)
-    _, report, _ = run(draft=target, gamma=2, holdout=5, learning_rate=3e-3)
+    _, report, notes = run(draft=target, gamma=2, holdout=5, learning_rate=3e-3)
     llm, tokenizer = LLM(target, draft=out, gamma=2, threads=1), AutoTokenizer.from_pretrained(out)
     held = [p for p in prompts.read_text().splitlines() if tuple(tokenizer.encode(p)) not in asked]
     stats = [llm.generate(prompt, max_tokens=6).stats for prompt in held]
+    assert "no better" in notes  # Nothing beats the target itself.
     assert len(held) == report["held_out"]["prompts"] == 5
+    alphas = [s.alpha for s in stats]
+    assert min(alphas) <= report["held_out"]["after"]["alpha"] <= max(alphas)
+    assert report["held_out"]["before"]["alpha"] > report["held_out"]["after"]["alpha"]
     assert report["held_out"]["after"]["tokens_per_step"] == 30 / sum(s.steps for s in stats)
 
 
@@ -236,6 +247,7 @@ def test_a_prompt_that_is_too_long_is_named_and_skipped(run, prompts):
         ({"learning_rate": -1}, "--learning-rate must"),
         ({"loss": "mse"}, "forward-kl, reverse-kl, js, tv"),
         ({"text": "both"}, "target, draft"),
+        ({"beams": 4}, "Leave --beams out"),
         ({"gamma": 0}, "--gamma must"),
         ({"gamma": "many"}, "--gamma must"),
         ({"holdout": 30}, "lower --holdout"),

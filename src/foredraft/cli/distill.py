@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError, TorchMissingError, shown
 from foredraft.training.recipe import Progress, Recipe
 
+_PREFIX_CACHE_MB = 256  # Enough for a system message. Whole prompts seldom come again.
 _LINE_SECONDS = 15  # Between lines of progress, where there is no terminal for a bar.
 
 
@@ -77,10 +79,11 @@ def distill(
     from foredraft.workbench import prompt_files
 
     cases = prompt_files.iter_cases(prompts) if prompts else prompt_files.builtin_cases()
-    target = replace(shared, draft=["none"], subdraft=None)
+    target = replace(shared, draft=["none"], subdraft=None, beams=1)
+    load = partial(target.load, prefix_cache_mb=_PREFIX_CACHE_MB)
     try:
         with _progress() as progress:
-            report = distillation.distill(recipe, cases, out, target.load, progress)
+            report = distillation.distill(recipe, cases, out, load, progress)
     except KeyboardInterrupt:
         note("Stopped. Run the same command again to resume.")
         raise

@@ -34,7 +34,7 @@ log = logging.getLogger("foredraft")
 def distill(
     recipe: Recipe, cases: Iterable[Case], out: Path, load: Callable[[], LLM], progress: Progress
 ) -> dict[str, Any]:
-    """Gives the report. `load` gives the target, and is called once the paths and files are checked."""
+    """Gives the report. `load` gives the target, once the paths and files have been checked."""
     folders = Folders(out)
     folders.claim()
     with folders.explained(), closing(Store(folders.answers)) as store:

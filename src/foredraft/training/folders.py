@@ -47,7 +47,8 @@ class Folders:
     def require_own(self, origin: Mapping[str, Any]) -> None:
         """Only the run that wrote a draft may replace it."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if json.loads((self.out / _REPORT).read_bytes())["origin"] == _as_json(origin):
+            report = json.loads((self.out / _REPORT).read_bytes())
+            if (report["format"], report["origin"]) == (_REPORT_FORMAT, _as_json(origin)):
                 return
         if _taken(self.out):
             raise _taken_error(self.out)

@@ -38,6 +38,11 @@ class Recipe:
     def __post_init__(self) -> None:
         require_one_of("--loss", self.loss, LOSSES)
         require_one_of("--text", self.text, TEXTS)
+        if self.options["beams"] != 1:
+            raise InputError(
+                "distill trains and measures on one text at a time. Leave --beams out: the trained "
+                "draft can still guess for a beam search."
+            )
         for flag, value, most in (
             ("--minutes", self.minutes, 1_000_000),
             ("--learning-rate", self.peak_rate, 1),
@@ -60,7 +65,7 @@ class Recipe:
     @property
     def options(self) -> dict[str, Any]:
         """For each request to the target."""
-        return {"max_tokens": 128, "seed": 0, **self.sampling}
+        return {"max_tokens": 128, "seed": 0, "beams": 1, **self.sampling}
 
     @property
     def answered_with(self) -> dict[str, Any]:
