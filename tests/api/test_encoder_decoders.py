@@ -38,7 +38,8 @@ def test_real_model_gives_the_greedy_tokens_of_transformers(name, draft, prompts
         plain = llm.generate(prompt, max_tokens=64, beams=1, draft="none")
         guessed = llm.generate(prompt, max_tokens=64, beams=1, gamma=4)
         assert plain.token_ids == guessed.token_ids == expected[1:]
-        assert guessed.text.strip() == tokenizer.decode(expected, skip_special_tokens=True).strip()
+        text = tokenizer.decode(expected, True, clean_up_tokenization_spaces=False)
+        assert guessed.text.strip() == text.strip()
     assert guessed.stats.tokens_per_step > 1.3
     assert guessed.stats.prompt_tokens == inputs.input_ids.shape[1]
 

@@ -98,9 +98,8 @@ class Runtimes:
         return self._torch_plan(checkpoint, setup, reason)
 
     def _native_plan(self, checkpoint: Checkpoint, weights: str, target: Plan | None) -> Plan:
-        plan = native.Plan(
-            checkpoint, weights, draft=target is not None, target=target and target.native_plan
-        )
+        lender = target.native_plan if target else None
+        plan = native.Plan(checkpoint, weights, draft=target is not None, target=lender)
         return Plan(
             checkpoint,
             plan.bytes,

@@ -47,7 +47,7 @@ class Encoding:
 
     @property
     def bytes(self) -> int:
-        layers = self.led[1].cache.layers if self.led else []
+        layers: Sequence[Any] = self.led[1].cache.layers if self.led else []
         states = [each for layer in layers for each in (layer.keys, layer.values)]
         return sum(each.nbytes for each in (self.hidden, *states) if each is not None)
 
