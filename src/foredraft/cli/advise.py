@@ -13,7 +13,7 @@ from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError
 
 _CHOSEN = ("subdraft", "gamma", "verify", "overlap")  # What bench compares, and advise does not.
-_SETUP = ("weights", "runtime", "device", "dtype", "device_map", "draft_runtime", "draft_device")
+_PLACEMENT = ("runtime", "device", "dtype", "device_map", "draft_runtime", "draft_device")
 
 
 @with_shared
@@ -47,17 +47,19 @@ def advise(
     cases = spread(read_cases(prompts) if prompts else builtin_cases())
     model = shared.model or DEFAULT_MODEL
     target = Checkpoint(model, True, shared.trust_remote_code)
-    candidates = screen(target, shared.weights, drafts)
+    on_host = not _changed(shared, _PLACEMENT)  # Torch checks its own devices, as it loads.
+    candidates = screen(target, shared.weights, drafts, on_host)
 
     def conclude(advice: Advice) -> None:
         publish("Foredraft advice", advice.blocks(), advice.as_json() if as_json else None, report)
 
     if metadata_only or all(each.refusal for each in candidates):
         return conclude(Advice(model, candidates))
-    require_room(target, shared.weights)
-    flags = [
-        part for name in _changed(shared, _SETUP) for part in (_flag(name), vars(shared)[name])
-    ]
+    if on_host:
+        require_room(target, shared.weights)
+    setup = _changed(shared, ("weights", "threads", *_PLACEMENT))
+    flags = [part for name in setup for part in (_flag(name), str(getattr(shared, name)))]
+    flags += ["--trust-remote-code"] * shared.trust_remote_code + ["--raw"] * raw
     if target.generation_config.get("num_beams", 1) != 1:
         note("This model searches with beams by default. The advice is for --beams 1.")
         flags += ["--beams", "1"]
@@ -74,7 +76,7 @@ def advise(
             survey.run(cases, 60 * minutes)
     finally:  # Ctrl-C keeps the prompts that are done.
         if survey.scored or not survey.names:
-            conclude(Advice(model, candidates, flags + ["--raw"] * raw, survey, skipped))
+            conclude(Advice(model, candidates, flags, survey, skipped))
     return None
 
 

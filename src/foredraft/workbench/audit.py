@@ -54,6 +54,7 @@ class Audit:
     differences: list[Difference] = field(default_factory=list)  # At most one for each prompt.
     distribution: Finding | None = None
     impossible: Difference | None = None  # A sampled token that the target would never draw.
+    complete: bool = False
 
     def run(self, cases: Sequence[Case], samples: int) -> None:
         """Where a seed does not fix the tokens, they are compared at temperature 0."""
@@ -64,6 +65,7 @@ class Audit:
             log.info("%d of %d: %s", self.prompts, len(cases), case.category)
         if free:
             self._sample(cases, samples)
+        self.complete = True
 
     @property
     def first_difference(self) -> Difference | None:
@@ -80,7 +82,8 @@ class Audit:
         first = self.first_difference
         return {
             "version": 1,
-            "passed": self.passed,
+            "passed": self.passed and self.complete,
+            "complete": self.complete,
             "exact_rule": self.subject.exact,
             "prompts": self.prompts,
             "matched": self.prompts - len(self.differences),

@@ -22,7 +22,12 @@ def blocks(audit: Audit) -> Iterator[Block]:
         yield _distribution(audit.distribution)
     if audit.skipped:
         yield Prose("Skipped", [f"{each.place}: {each.reason}" for each in audit.skipped])
-    yield Prose("Passed" if audit.passed else "Failed", list(_verdict(audit)))
+    if audit.passed and not audit.complete:
+        yield Prose(
+            "Stopped early", ["No difference had been found, but the audit did not finish."]
+        )
+    else:
+        yield Prose("Passed" if audit.passed else "Failed", list(_verdict(audit)))
 
 
 def _explained(difference: Difference) -> Iterator[str]:

@@ -75,7 +75,7 @@ class BiasTest:
 
 def _law(chances: list[float]) -> Distribution:
     """Of the number of hits: the Poisson binomial, which holds for near-certain tokens too."""
-    law = np.ones(1)
+    law: Distribution = np.ones(1)
     for chance in chances:
         law = np.convolve(law, [1 - chance, chance])
     return law
@@ -83,7 +83,8 @@ def _law(chances: list[float]) -> Distribution:
 
 def _p_values(law: Distribution) -> Distribution:
     """Two-sided, for each number of hits."""
-    return np.minimum(2 * np.minimum(law.cumsum(), law[::-1].cumsum()[::-1]), 1)
+    tails: Distribution = np.minimum(law.cumsum(), law[::-1].cumsum()[::-1])
+    return (2 * tails).clip(max=1)
 
 
 def _detectable(law: Distribution, level: float) -> float:

@@ -1,6 +1,7 @@
 """One run of `bench`: several configurations on the same prompts."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -78,7 +79,10 @@ class Comparison:
         summary = {
             "version": 1,
             **bench.as_json(self.trials),
-            "configurations": {name: each.settings for name, each in self.subjects.items()},
+            "configurations": {
+                name: {key: "inf" if v == math.inf else v for key, v in each.settings.items()}
+                for name, each in self.subjects.items()
+            },
             "predicted_speedup": {n: s for each in self.predictions() for n, s in each.items()},
             "skipped": [asdict(each) for each in self.skipped],
         }

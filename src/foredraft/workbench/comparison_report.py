@@ -180,10 +180,11 @@ def _quality(tradeoff: Tradeoff, overall: Mapping[str, Figures]) -> Iterator[Blo
                 f"{figure(overall[best].speedup, unit='x')}, losing {tradeoff.loss(best):.3g}."
             ],
         )
+    plain, *others = tradeoff.qualities.items()  # Last, so that colours match the other charts.
     for key, axis in {"divergence": "nats a token", "bleu": "BLEU", "rouge_l": "ROUGE-L"}.items():
         series = [
             Series(name, [Point(getattr(quality, key), each.speedup or 0, each.speedup_interval)])
-            for name, quality in tradeoff.qualities.items()
+            for name, quality in [*others, plain]
             for each in [overall[name]]
         ]
         yield Chart(f"Speed against {METRICS[key.replace('_', '-')]}", axis, series)

@@ -2,16 +2,16 @@
 
 import copy
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from foredraft.api.generation_config import Settings
 from foredraft.api.llm import LLM
 from foredraft.api.method import RULE_OF, Method
 from foredraft.api.options import checked
+from foredraft.api.orders import Order
 from foredraft.api.prompts import Encoded
 from foredraft.api.teams import arrange
 from foredraft.core.contracts import PREFILL_ROWS, Model, Source, chain, rewind
@@ -112,10 +112,6 @@ class Subject:
         return self.llm._runner.engine.model
 
     @property
-    def end_tokens(self) -> Collection[int]:
-        return self.llm._runner._defaults.end_tokens
-
-    @property
     def gamma(self) -> int:
         """0 unless it is fixed."""
         return self._method.fixed_gamma or 0
@@ -144,12 +140,12 @@ class Subject:
             return encoder.prompt(case.prompt, self.raw)
         return encoder.conversation(case.prompt)
 
-    def settings_for(self, prompt: Encoded) -> Settings:
-        return self.llm._runner.order(prompt, checked(self.options)).settings
+    def order(self, prompt: Encoded) -> Order:
+        return self.llm._runner.order(prompt, checked(self.options))
 
     def sampler(self, prompt: Encoded) -> Sampler:
         """At the answer's first token. Append each token to its text."""
-        settings, vocabulary = self.settings_for(prompt), self.model.vocabulary
+        settings, vocabulary = self.order(prompt).settings, self.model.vocabulary
         return Sampler(settings.sampling, list(prompt.tokens), vocabulary, settings.constraints)
 
     def reader(self, case: Case, draft: str | None = None) -> Reader:

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from foredraft.workbench.audit import Audit
+
 
 def test_an_exact_rule_passes_and_a_long_prompt_is_skipped(run, model, prompts):
     arguments = ("--prompts", prompts, "--draft", model, "--gamma", 3, "--max-tokens", 12)
@@ -46,3 +48,13 @@ def test_the_statistics_run_in_a_process_that_never_imports_torch(model):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "100 sampled tokens" in done.stdout
     assert "torch.nn" not in done.stderr
+
+
+def test_an_audit_that_is_cut_short_does_not_pass(run, monkeypatch):
+    def interrupted(*given):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Audit, "_sample", interrupted)
+    sampled = ("--verify", "block", "--temperature", 1, "--limit", 1, "--max-tokens", 4)
+    status, out, _ = run("audit", "--json", *sampled)
+    assert (status, json.loads(out)["passed"], json.loads(out)["matched"]) == (130, False, 1)

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from foredraft.api.method import is_model, is_skipping
 from foredraft.api.models import SELF_DRAFTS, _suggesting_keywords
 from foredraft.api.pairs import adapter_for
-from foredraft.api.siblings import sibling_of
+from foredraft.api.siblings import _SELF_DRAFT_BYTES, _TEXT_TO_TEXT_BYTES, sibling_of
 from foredraft.api.skip_sets import read_set
 from foredraft.core.errors import ForedraftError, InputError, ModelError
 from foredraft.core.machine import free_memory, in_units, require_memory
@@ -21,7 +21,6 @@ from foredraft.hub.checkpoint import Checkpoint
 
 _BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # Others take one.
 _QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
-_SELF_DRAFT_BYTES = 1e9  # A smaller model loses too much at four bits.
 _SMALL_ENOUGH = 10
 _SAME_TOKENIZER = 0.95
 
@@ -46,7 +45,9 @@ class Candidate:
     memory_bytes: int | None = None
 
 
-def screen(target: Checkpoint, weights: str, given: Sequence[str]) -> list[Candidate]:
+def screen(
+    target: Checkpoint, weights: str, given: Sequence[str], on_host: bool = True
+) -> list[Candidate]:
     """A given name that cannot be found is a mistake. One that was found for the user is not."""
     target.require_kind(speech=False)
     if "none" in given:
@@ -74,7 +75,7 @@ def screen(target: Checkpoint, weights: str, given: Sequence[str]) -> list[Candi
                     raise
                 candidate.refusal = str(error)
         candidates.append(candidate)
-    return candidates if size is None else [_fitted(each, size) for each in candidates]
+    return [_fitted(each, size) for each in candidates] if size and on_host else candidates
 
 
 def require_room(target: Checkpoint, weights: str) -> None:
@@ -107,7 +108,8 @@ def _known(target: Checkpoint, size: Size | None) -> list[str]:
     sibling = sibling_of(target, 1 << 60)  # However large: measuring will tell.
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)
-    if size and size.bytes >= max(_SELF_DRAFT_BYTES, size.parameters):
+    least = _SELF_DRAFT_BYTES if target.kind == "text" else _TEXT_TO_TEXT_BYTES
+    if size and size.bytes >= max(least, size.parameters):
         names.append("self:int4")
     return names
 

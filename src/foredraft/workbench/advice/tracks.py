@@ -38,7 +38,8 @@ class Answer:
         self.drawing_seconds = 0.0
         self._subject = subject
         self._scene = Scene(subject.sampler(self.prompt), True, self.prompt.source)
-        settings = subject.settings_for(self.prompt)
+        order = subject.order(self.prompt)
+        settings, self._end_tokens = order.settings, order.end_tokens
         self.room = settings.max_length - len(self.prompt.tokens)
         before = self.prompt.tokens[-8:] if self.prompt.continued else []
         self._transcript = Transcript(subject.checkpoint.tokenizer.decode, settings.stop, before)
@@ -51,7 +52,7 @@ class Answer:
 
     @property
     def done(self) -> bool:
-        ended = bool(self.tokens) and self.tokens[-1] in self._subject.end_tokens
+        ended = bool(self.tokens) and self.tokens[-1] in self._end_tokens
         return ended or self._transcript.stopped or len(self.tokens) == self.room
 
     def extend(self, logits: Logits) -> None:

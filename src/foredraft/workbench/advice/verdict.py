@@ -94,7 +94,7 @@ class Advice:
             yield Prose("Reasons", lines)
         if self.skipped:
             yield Prose("Skipped", [f"{each.place}: {each.reason}" for each in self.skipped])
-        yield Prose("Advice", [self.verdict, *self._caveats()])
+        yield Prose("Advice", [self.verdict, *self._caveats()], leads=True)
         if self.settings:
             yield Snippets("Settings", {_ENGINES[key]: code for key, code in self.settings.items()})
         if survey and self.ratings:

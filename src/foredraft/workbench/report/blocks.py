@@ -15,6 +15,7 @@ Span = tuple[str, str]  # A token's text, and its origin.
 class Prose:
     title: str
     lines: Sequence[str]
+    leads: bool = False  # A terminal is read from its end, but a page from its start.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,6 @@ class Point:
     x: float
     y: float
     interval: Interval | None = None  # Of y.
-    label: str = ""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,6 @@ def _dot(axes: Axes, point: Point, color: str) -> None:
     axes.plot(point.x, point.y, "o", color=color)
     if point.interval:
         axes.plot([point.x] * 2, point.interval, color=color, linewidth=1)
-    axes.annotate(_short(point.label), (point.x, point.y), (5, 5), textcoords="offset points")
 
 
 def _reach(chart: Chart) -> float:

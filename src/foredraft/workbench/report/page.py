@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from foredraft.workbench.report.blocks import Block, printable
+from foredraft.workbench.report.blocks import Block, Prose, printable
 from foredraft.workbench.report.charts import svg
 
 
@@ -17,4 +17,5 @@ def html(title: str, blocks: Sequence[Block]) -> str:
     environment.filters["kind"] = lambda block: type(block).__name__
     environment.filters["image"] = lambda chart: b64encode(svg(chart)).decode()
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    return printable(template.render(title=title, blocks=blocks))
+    ordered = sorted(blocks, key=lambda block: not (isinstance(block, Prose) and block.leads))
+    return printable(template.render(title=title, blocks=ordered))
