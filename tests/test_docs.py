@@ -1,28 +1,67 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from audio.sounds import tone, write
 from typer.main import get_command
 
-from foredraft import Stats, cli
+from foredraft import Result, Stats, cli
+from foredraft.api.options import RequestOptions
 
-DOCS = Path(__file__).parents[1] / "docs"
-REFERENCE = (DOCS / "reference.md").read_text()
-MANUAL = "".join(page.read_text() for page in DOCS.glob("*.md"))
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+REFERENCE = PAGES[ROOT / "docs/reference.md"]
+COMMANDS = get_command(cli.app).commands
+# The examples run as they stand, but on smaller models.
+SMALLER = {"SmolLM2-1.7B": "SmolLM2-135M", "SmolLM2-360M": "SmolLM2-135M", "whisper-small": "whisper-tiny"}
 
 
-def test_the_python_example_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", REFERENCE, re.S)
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.name}-{number}")
+        for page, text in PAGES.items()
+        for number, block in enumerate(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
+        if "OpenAI(" not in block  # It needs a server, and runs with that one's tests.
+    ]
+
+
+@pytest.mark.parametrize("example", blocks("python"))
+def test_a_python_example_runs(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "talk.mp3" in example:
+        write(tmp_path / "talk.mp3", tone(1), codec="libmp3lame")
+    for large, small in SMALLER.items():
+        example = example.replace(large, small)
     exec(example, {})
-    assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("command", get_command(cli.app).commands.values(), ids=lambda c: c.name)
+def test_every_command_in_the_manual_is_understood():
+    text = "".join(block.values[0] for block in blocks("sh")).replace("\\\n", " ")
+    lines = re.findall(r"^(?:scripts/)?foredraft (.*)", text, re.M)
+    assert {line.split()[0] for line in lines} == set(COMMANDS)
+    for line in lines:
+        name, *arguments = shlex.split(line, comments=True)
+        COMMANDS[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 def test_every_flag_is_documented(command):
     flags = {name for option in command.params for name in option.opts if name.startswith("--")}
     assert flags
-    assert flags <= set(re.findall(r"--[a-z-]+", MANUAL))
+    assert flags <= set(re.findall(r"--[a-z-]+", "".join(PAGES.values())))
 
 
-def test_every_figure_is_documented():
-    assert set(Stats.__dataclass_fields__) <= set(re.findall(r"[`.](\w+)`", REFERENCE))
+def test_every_option_and_figure_is_documented():
+    names = {*Stats.__dataclass_fields__, *Result.__dataclass_fields__, *RequestOptions.__annotations__}
+    assert names <= {name.replace("-", "_") for name in re.findall(r"[`.]-*([\w-]+)", REFERENCE)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
