@@ -166,7 +166,8 @@ class Scheduler:
 
         try:
             if due:
-                self._engine.step(list(due), asides, failed)
+                waiting = min(len(self._queue), self.max_batch - len(due))
+                self._engine.step(list(due), asides, failed, waiting)
         except BaseException as error:  # Ctrl-C can leave any of them half way through a step.
             cut = ForedraftError(
                 "The pass that this request shared was interrupted. Send it again."

@@ -49,7 +49,7 @@ class TreeDrafter:
     def __init__(self, team: Team, scene: Scene, controller: Controller) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._team, self._members = team, team.members()
-        self._scene, self._clock = scene, controller.clock
+        self._scene, self._clock, self._cost = scene, controller.clock, controller.cost
         self._odds = controller.odds(scene.regime)
         self._nodes: list[Node] = []  # Of the current draft, root first.
         self._recent = 0.0  # The longest accepted branch of late.
@@ -100,9 +100,16 @@ class TreeDrafter:
             for model in self._members.models:
                 model.settle(path, verdict.next_token, favoured)
                 if self._born is not None:
-                    model.savings = _CATCH_UP_SHARE * (self._clock() - self._born)
+                    model.savings = _CATCH_UP_SHARE * self._prompt_seconds(self._born)
         self._born = None
         nodes[0].dissolve()
+
+    def _prompt_seconds(self, born: float) -> float:
+        """The target's time for the prompt, without that for other requests meanwhile."""
+        elapsed = self._clock() - born
+        if self._scene.source or not self._cost.passes:
+            return elapsed
+        return min(elapsed, 1.5 * self._cost.seconds(len(self._scene.text)))
 
     def _root(self) -> Node:
         root = Node(self._scene.text[-1])

@@ -27,14 +27,21 @@ class Engine:
         self.pass_seconds = 0.0
 
     def step(
-        self, jobs: Sequence[Job], asides: Mapping[Job, Aside] = {}, failed: Failed = _reraise
+        self,
+        jobs: Sequence[Job],
+        asides: Mapping[Job, Aside] = {},
+        failed: Failed = _reraise,
+        waiting: int = 0,
     ) -> None:
-        """Advance unfinished jobs with one pass of the target, during which their asides run."""
+        """Advance unfinished jobs with one pass of the target, during which their asides run.
+
+        `waiting` more are soon to join, which makes time dearer.
+        """
         clock = self.controller.clock
         started = clock()
         due = _share_rows(jobs)
         rows = sum(due.values())
-        needed = sum(count if job.decoding else 1 for job, count in due.items())
+        needed = waiting + sum(due[job] if job.decoding else 1 for job in jobs)
         rivals = sum(job.decoding for job in due)
         decoding = rivals == len(due)
         segments: dict[Job, Sequence[Segment]] = {}
