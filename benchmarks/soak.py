@@ -119,7 +119,7 @@ def soak(model: str, requests: int, clients: int) -> list[str]:
     wrong = [at for at, each in enumerate(cases) if not is_right(oracle, each, *outcomes[at])]
     fifths = [median(memory[at * requests // 5 : (at + 1) * requests // 5]) for at in range(5)]
     fates, dropped = Counter(fate for fate, _ in outcomes), seen["foredraft_requests_total499"]
-    print(", ".join(f"{count} {fate}" for fate, count in fates.items()), f"; {len(wrong)} wrong")
+    print(*(f"{count} {fate}," for fate, count in fates.items()), f"{len(wrong)} wrong.")
     print(f"The server dropped {dropped:.0f} before their end.")
     print(f"Prompt tokens reused: {seen['foredraft_cached_tokens_total']:.0f}.")
     print("MiB in each fifth of the run:", ", ".join(f"{each:.1f}" for each in fifths))
@@ -141,7 +141,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         if not args.model:
             save = runpy.run_path(str(Path(__file__).parents[1] / "tests/tiny.py"))["save"]
-            save(folder, chat=True, max_position_embeddings=2048)
+            save(folder, chat=True, eos_token_id=None, max_position_embeddings=2048)
         if faults := soak(args.model or folder, args.requests, args.clients):
             raise SystemExit("\n".join(faults))
 

@@ -1,7 +1,9 @@
 """The official client against a running server. The library, decoding plainly, is the oracle."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 import openai
@@ -14,6 +16,7 @@ from server.hosting import HELLO, hosted, ids, text_of, until
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM
+from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.server.models import Served
 
 TRACE = {"trace": True}
@@ -210,6 +213,15 @@ def test_the_operators_options_are_defaults(endless, oracle):
         default, longer = host.chat(max_tokens=None), host.chat(max_tokens=9)
     assert default.usage.completion_tokens == 3
     assert longer.choices[0].message.content == oracle.chat(HELLO, max_tokens=9, **SAMPLED).text
+
+
+def test_the_manuals_example_runs(endless, oracle, capsys):
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.S)
+    with hosted(Served(DEFAULT_MODEL, LLM(endless, threads=1), {"max_tokens": 9})) as host:
+        exec(example.replace("http://127.0.0.1:8000", host.url), {})
+    wanted = oracle.generate("Why is the sky blue?", max_tokens=9).text
+    assert capsys.readouterr().out == wanted + "\n"
 
 
 def test_the_model_is_listed(host):
