@@ -173,13 +173,9 @@ def _quality(tradeoff: Tradeoff, overall: Mapping[str, Figures]) -> Iterator[Blo
     yield Table("Quality", headers, rows, note)
     metric = METRICS[tradeoff.metric]
     if best := tradeoff.fastest(overall):
-        yield Prose(
-            "",
-            [
-                f"Fastest within a loss of {tradeoff.max_loss:g} in {metric}: {best}, at "
-                f"{figure(overall[best].speedup, unit='x')}, losing {tradeoff.loss(best):.3g}."
-            ],
-        )
+        cost = f"losing {loss:.3g}" if (loss := tradeoff.loss(best)) > 0 else "with no loss"
+        found = f"{best}, at {figure(overall[best].speedup, unit='x')}, {cost}"
+        yield Prose("", [f"Fastest within a loss of {tradeoff.max_loss:g} in {metric}: {found}."])
     plain, *others = tradeoff.qualities.items()  # Last, so that colours match the other charts.
     for key, axis in {"divergence": "nats a token", "bleu": "BLEU", "rouge_l": "ROUGE-L"}.items():
         series = [
