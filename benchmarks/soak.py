@@ -88,7 +88,7 @@ def ask(server: Server, case: Case) -> tuple[str, list[int]]:
 def is_right(oracle: LLM, case: Case, fate: str, tokens: list[int]) -> bool:
     if fate != case.fate or fate == "refused":
         return fate == case.fate
-    options = case.options | ({"max_tokens": len(tokens)} if fate == "abandoned" else {})
+    options: Any = case.options | ({"max_tokens": len(tokens)} if fate == "abandoned" else {})
     return tokens == oracle.generate(case.prompt, raw=not case.chat, **options).token_ids
 
 

@@ -51,5 +51,6 @@ def run(service: Service, listener: socket.socket, keyed: bool) -> None:
     # uvicorn raises the signal again once it is done, which would make a clean exit look killed.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     listener.listen(config.backlog)
-    announce(*listener.getsockname()[:2], keyed)
+    host, port = listener.getsockname()[:2]
+    announce(host, port, keyed)
     server.run([listener])

@@ -9,7 +9,6 @@ import ray
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, Metric
 from ray import serve
-from ray._common.network_utils import build_address
 
 from foredraft.core.errors import ForedraftError, ModelError, gist
 from foredraft.server.app import Policy, Service
@@ -34,7 +33,7 @@ def deploy(load: Callable[[], Sequence[Served]], policy: Policy, fleet: "Fleet")
         "target_ongoing_requests": fleet.target_load,
         "upscale_delay_s": 10,
     }
-    board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()  # type: ignore[attr-defined]
+    board: Any = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
     application = serve.deployment(
         serve.ingress()(Replica),
         autoscaling_config=scaling,
@@ -56,8 +55,9 @@ def deploy(load: Callable[[], Sequence[Served]], policy: Policy, fleet: "Fleet")
 
 class Replica:
     def __init__(self, load: Callable[[], Sequence[Served]], policy: Policy, board: Any) -> None:
-        if ip_address(node := ray.util.get_node_ip_address()).is_loopback:
-            _confine(node)
+        node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        if ip_address(node).is_loopback:
+            _confine(f"[{node}]:0" if ":" in node else f"{node}:0")
         try:
             self._service, self._board = Service(load(), policy), board
         except ForedraftError as error:
@@ -84,13 +84,13 @@ class Replica:
         self._board.post.remote(self._name, list(self._service.metrics.registry.collect()))
 
 
-def _confine(host: str) -> None:
+def _confine(address: str) -> None:
     """Once a replica is built, Ray opens a gRPC port for it on every interface, with no setting."""
     from ray.serve._private import replica
 
     internals: Any = replica
     add_port = internals.add_port_to_grpc_server
-    internals.add_port_to_grpc_server = lambda server, _: add_port(server, build_address(host, 0))
+    internals.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 
 
 class Board:
