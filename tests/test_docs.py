@@ -14,7 +14,11 @@ PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.gl
 REFERENCE = PAGES[ROOT / "docs/reference.md"]
 COMMANDS = get_command(cli.app).commands
 # The examples run as they stand, but on smaller models.
-SMALLER = {"SmolLM2-1.7B": "SmolLM2-135M", "SmolLM2-360M": "SmolLM2-135M", "whisper-small": "whisper-tiny"}
+SMALLER = {
+    "SmolLM2-1.7B": "SmolLM2-135M",
+    "SmolLM2-360M": "SmolLM2-135M",
+    "whisper-small": "whisper-tiny",
+}
 
 
 def blocks(language):
@@ -53,7 +57,11 @@ def test_every_flag_is_documented(command):
 
 
 def test_every_option_and_figure_is_documented():
-    names = {*Stats.__dataclass_fields__, *Result.__dataclass_fields__, *RequestOptions.__annotations__}
+    names = {
+        *Stats.__dataclass_fields__,
+        *Result.__dataclass_fields__,
+        *RequestOptions.__annotations__,
+    }
     assert names <= {name.replace("-", "_") for name in re.findall(r"[`.]-*([\w-]+)", REFERENCE)}
 
 
@@ -64,4 +72,6 @@ def test_every_link_leads_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+            assert anchor in {
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            }

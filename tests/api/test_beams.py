@@ -1,3 +1,4 @@
+import random
 from functools import cache
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft import LLM, ForedraftError
+from foredraft.drafters.beams import BeamDrafter, Level
 
 
 @cache
@@ -78,6 +80,30 @@ def test_guesses_never_change_the_search(checkpoint, kind, draft, gamma):
     if gamma != "auto" and draft in ("itself", "self:int8"):
         assert result.stats.steps <= 28
         assert 0 < result.stats.accepted < result.stats.drafted
+
+
+@pytest.mark.parametrize("draft", ["stranger", "self:int4"])
+@pytest.mark.parametrize("seed", range(3))
+def test_any_mix_of_drafters_by_level_leaves_the_search_alone(checkpoint, monkeypatch, draft, seed):
+    dice = random.Random(seed)
+
+    def any_level(self, beams, width, worth, budget, taken):
+        if dice.random() < 0.2:
+            return None
+        if dice.random() < 0.7:
+            return self._free_level(beams, width)
+        self._score(self._model, beams)
+        guessed = self._next(beams, self._opinions.__getitem__, width + 1)
+        return Level("model", beams, guessed, self._controller.standing("", 1))
+
+    llm, _ = pair(checkpoint())
+    options = {"max_tokens": 80, "beams": 2, "logit_bias": dict.fromkeys(range(4), 30)}
+    plain = llm.generate([0, 1, 2, 3, 1], **options)
+    monkeypatch.setattr(BeamDrafter, "_best_level", any_level)
+    names = ["lookup", "recycle", checkpoint(seed=1) if draft == "stranger" else draft]
+    result = llm.generate([0, 1, 2, 3, 1], draft=names, **options)
+    assert result.token_ids == plain.token_ids
+    assert result.stats.steps < plain.stats.steps
 
 
 def test_beams_share_one_cache_and_read_the_prompt_once(llm, passes):

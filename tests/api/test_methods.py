@@ -23,7 +23,7 @@ def unloadable(monkeypatch):
 @pytest.fixture
 def skip_file(tmp_path):
     def write(folder, skipped):
-        write_set(path := tmp_path / "skips.json", Checkpoint(str(folder)), skipped, {})
+        write_set(path := tmp_path / "skips.json", Checkpoint(str(folder)), skipped)
         return path
 
     return write
@@ -115,6 +115,15 @@ def test_a_lossy_answer_says_so_and_does_not_hang_on_the_clock(target, llm):
         assert (result.token_ids, result.exact) == (exact.token_ids, True)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"beams": 2}, "cannot overlap"), ({"verify": "bild", "prediction": "a"}, "lossy rule")],
+)
+def test_a_request_without_meaning_is_refused(target, options, message):
+    with pytest.raises(ForedraftError, match=message):
+        LLM(target, overlap=True).stream(PROMPT, **options)
+
+
 @pytest.fixture
 def patient(monkeypatch):
     """The target's pass lasts until the draft has worked all the way ahead."""
@@ -133,6 +142,13 @@ def test_overlap_gives_the_same_tokens(target, llm, patient, draft, gamma):
     for options in ({}, {"temperature": 0.8, "seed": 2}):
         expected = llm.generate(PROMPT, max_tokens=70, **options).token_ids
         assert overlapped.generate(PROMPT, max_tokens=70, **options).token_ids == expected
+
+
+def test_overlap_works_with_a_draft_that_checks_only_chains(checkpoint, patient):
+    folder = checkpoint("bart")
+    llm = LLM(folder, draft=folder, draft_runtime="torch", overlap=True, gamma=2, threads=2)
+    options = {"max_tokens": 40, "min_tokens": 40, "temperature": 0.3, "seed": 0}
+    assert llm.generate(PROMPT, verify="rejection", **options).stats.alpha > 0.9
 
 
 def test_overlap_moves_a_good_drafts_passes_to_its_own_thread(target, patient, monkeypatch):

@@ -129,7 +129,8 @@ def test_settings_that_are_not_applied_are_pointed_out(configured, caplog):
     assert "num_beams" not in caplog.text
 
 
-@pytest.mark.parametrize("written", 
+@pytest.mark.parametrize(
+    "written",
     [{"top_p": 7}, {"eos_token_id": "</s>"}, {"suppress_tokens": [-1]}, {"min_length": "5"}],
     ids=str,
 )

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from fakes import hashed, plain
 
@@ -64,6 +65,9 @@ def test_a_model_of_ones_own_is_decoded_as_it_would_be_plainly(temperature):
     ("options", "message"),
     [
         ({"draft": proposing([5])}, "must return a Draft"),
+        ({"draft": proposing(Draft([5]))}, "Draft of Guesses"),
+        ({"draft": proposing(Draft([Guess(1, q=np.ones(3))]))}, "whose q is not"),
+        ({"draft": proposing(Draft([Guess(1, q=np.zeros(257))]))}, "whose q is not"),
         ({"draft": proposing(Draft([Guess(999)]))}, "999, which is not a token id"),
         ({"draft": proposing(Draft([Guess(1, 0)]))}, "before its parent"),
         ({"draft": proposing(Draft([Guess(1), Guess(2)])), "verify": "block"}, "takes one chain"),

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pytest
+import tiny
 import torch
 import transformers
 from hypothesis import given, settings
@@ -80,6 +81,13 @@ def test_a_schema_gives_compact_json_whoever_guesses(llm, seed, method):
 def test_a_schema_holds_under_every_method(llm, method):
     text = llm.generate([1], response_format=SCHEMA, seed=0, **method).text
     assert list(json.loads(text)) == SCHEMA["required"]
+
+
+def test_a_schema_starts_after_a_forced_first_token(checkpoint):
+    llm = LLM(checkpoint("bart", forced_bos_token_id=tiny.END, eos_token_id=255), threads=1)
+    yes = {"response_format": {"enum": [1, 2]}, "max_tokens": 2}
+    texts = [llm.generate([5], logit_bias={token: 50}, **yes).text for token in (16, 17)]
+    assert texts == ["1", "2"]
 
 
 def test_forced_tokens_are_free_guesses(llm):

@@ -62,7 +62,10 @@ class Defaults:
                 f"In the generation config of {checkpoint.name}, {gist(error)}. Mend it."
             ) from error
         self._warned = False
-        if ignored := [key for key, idle in _UNAPPLIED.items() if written.get(key, idle) != idle]:
+        ignored = [key for key, idle in _UNAPPLIED.items() if written.get(key, idle) != idle]
+        if self._options["temperature"] and self._options.get("beams", 1) > 1:
+            ignored.append("num_beams together with do_sample")
+        if ignored:
             log.warning(
                 "The generation config of %s sets %s, which Foredraft does not apply.",
                 checkpoint.name,
@@ -102,7 +105,11 @@ class Defaults:
                 biases.append((ids, -math.inf))
         self._biases = [(ids, amount) for ids, amount in biases if ids]
 
-    def beams(self, options: Mapping[str, Any], verify: object) -> int:
+    def free_from(self, prompt: Encoded) -> int:
+        """The first position at which the model has a choice."""
+        return len(prompt.tokens) + (bool(self._first) and len(prompt.tokens) == 1)
+
+    def beams(self, options: Mapping[str, Any], verify: object, overlap: bool = False) -> int:
         """The config's, unless the request asks for something that beams cannot do."""
         asked = options.get("beams")
         obstacle = "a temperature above 0" if options.get("temperature") else None
@@ -112,6 +119,10 @@ class Defaults:
                 f"Beam search keeps the likeliest texts, which has no meaning with {obstacle}. "
                 "Leave one of the two out.",
                 option="beams",
+            )
+        if asked and asked > 1 and overlap:
+            raise InputError(
+                "A beam search cannot overlap. Leave one of the two out.", option="beams"
             )
         samples = options.get("temperature", self._options["temperature"])
         beams: int = asked or (1 if obstacle or samples else self._options.get("beams", 1))

@@ -35,7 +35,12 @@ def make_order(
     lark: str | None,
 ) -> Order:
     target, end_tokens = models.target, defaults.end_tokens
-    beams = defaults.beams(options, method.verify)
+    beams = defaults.beams(options, method.verify, models.overlap)
+    if options.get("prediction") and (method.lossy or method.custom):
+        raise InputError(
+            "A prediction goes with neither a lossy rule nor a drafter of your own. Leave one out.",
+            option="prediction",
+        )
     if beams > 1 and method.custom:
         raise InputError("A drafter of your own guesses one text, not beams. Set beams to 1.")
     if any(not 0 <= token < target.vocabulary for token in options.get("logit_bias", ())):
@@ -49,7 +54,7 @@ def make_order(
     grammar = None
     if written := lark or (schema is not None and compact_json(schema)):
         trie = models.checkpoint.tokenizer.trie(target.vocabulary, end_tokens)
-        grammar = Grammar(trie, written, len(prompt.tokens))
+        grammar = Grammar(trie, written, defaults.free_from(prompt))
         settings = replace(settings, constraints=[*settings.constraints, grammar])
         end_tokens = grammar.end_tokens
     prediction = encoder.prediction(options.get("prediction", ""))

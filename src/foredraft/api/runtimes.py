@@ -95,7 +95,9 @@ class Runtimes:
                 f"{reason or 'This model is to run on torch.'} Only the native runtime has "
                 f"{setup.weights} weights. Let weights be stored."
             )
-        return self._torch_plan(checkpoint, setup, reason)
+        # torch has one thread count for the whole process, and a target's stands.
+        threads = None if target and not target.native_plan else self._asked
+        return self._torch_plan(checkpoint, setup, reason, threads)
 
     def _native_plan(self, checkpoint: Checkpoint, weights: str, target: Plan | None) -> Plan:
         lender = target.native_plan if target else None
@@ -108,7 +110,9 @@ class Runtimes:
             plan,
         )
 
-    def _torch_plan(self, checkpoint: Checkpoint, setup: Setup, reason: str | None) -> Plan:
+    def _torch_plan(
+        self, checkpoint: Checkpoint, setup: Setup, reason: str | None, threads: int | None
+    ) -> Plan:
         try:
             import torch  # noqa: F401
         except ImportError as error:
@@ -120,9 +124,7 @@ class Runtimes:
 
         device = None if setup.device is None else str(setup.device)
         dtype = None if setup.dtype is None else str(setup.dtype).removeprefix("torch.")
-        plan = loader.Plan(
-            checkpoint, loader.Placement(device, dtype, setup.device_map, self._asked)
-        )
+        plan = loader.Plan(checkpoint, loader.Placement(device, dtype, setup.device_map, threads))
         if reason:
             log.warning("%s It will run on torch.", reason)
         return Plan(checkpoint, plan.bytes, plan.size, plan.load, device=plan.device)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -31,15 +31,13 @@ def usual_set(sublayers: Sequence[str]) -> list[int]:
     return [at for at in range(len(sublayers)) if 0.35 <= at / len(sublayers) < 0.55]
 
 
-def write_set(
-    path: Path, checkpoint: Checkpoint, skipped: Collection[int], notes: Mapping[str, Any]
-) -> None:
+def write_set(path: Path, checkpoint: Checkpoint, skipped: Collection[int]) -> None:
     """The file is whole at every moment."""
     record = {"format": _FORMAT, "version": _VERSION, "model": checkpoint.name}
     record |= {"shape": _shape(checkpoint), "weights": _digest(checkpoint)}
     fresh = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        fresh.write_text(json.dumps({**record, "skip": sorted(skipped), **notes}) + "\n")
+        fresh.write_text(json.dumps({**record, "skip": sorted(skipped)}) + "\n")
         fresh.replace(path)
     except OSError as error:
         raise InputError(

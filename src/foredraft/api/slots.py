@@ -22,7 +22,8 @@ class Slot:
 
     @property
     def bytes(self) -> int:
-        caches = (self.cache, *self.draft_caches.values())
+        # A draft with another tokenizer keeps its state in a cache within.
+        caches = [getattr(c, "inner", c) for c in (self.cache, *self.draft_caches.values())]
         return sum(cache.bytes for cache in caches if isinstance(cache, Copyable))
 
     def reads(self, source: Source | None) -> bool:

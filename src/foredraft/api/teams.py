@@ -98,7 +98,7 @@ def assemble(
     free = [*team.free, *(extras if team.free or team.models else ())]
     if prediction:
         free.append(Prediction(prediction, len(scene.text)))
-    if not (method.lossy and team.models):
+    if not (method.lossy and team.models):  # Such a model guesses alone.
         team = replace(team, free=free)
     return drafter_for(method, team, scene, engine)
 

@@ -3,15 +3,17 @@
 import io
 import logging
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
+from foredraft.cli.advise import advise
+from foredraft.cli.audit import audit
 from foredraft.cli.bench import bench
 from foredraft.cli.chat import chat
+from foredraft.cli.distill import distill
 from foredraft.cli.generate import generate
 from foredraft.cli.lazy_torch import hide_torch
+from foredraft.cli.serve import serve
 from foredraft.cli.skip_search import skip_search
 from foredraft.cli.terminal import NoteHandler, note
 from foredraft.cli.transcribe import transcribe
@@ -23,11 +25,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, transcribe, bench, skip_search):
+for command in (generate, chat, transcribe, serve, advise, bench, audit, distill, skip_search):
     app.command()(command)
-for name in ("advise", "audit", "distill", "serve"):
-    if find_spec(f"{__name__}.{name}"):
-        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
 
 
 def main() -> None:

@@ -55,7 +55,11 @@ def distill(
     as_json: Json = False,
 ) -> None:
     """Train a draft to guess the target's answers. Run it again to resume."""
+    from foredraft.verifiers import RULES
+
     model = shared.model or DEFAULT_MODEL
+    if shared.verify in RULES and not RULES[shared.verify].exact:
+        raise InputError("distill teaches the target's own answers. Leave the lossy --verify out.")
     with_torch_if_needed(_require_torch)
     recipe = Recipe(
         model=model,

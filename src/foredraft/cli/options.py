@@ -133,13 +133,13 @@ class Shared:
     def _load(self, model: str, kind: str, options: dict[str, Any]) -> "LLM":
         from foredraft.api.llm import LLM
 
-        request, verify = self.request, self.verify
+        request, verify, overlap = self.request, self.verify, self.overlap
 
         class Checked(LLM):
             def _vet(self, checkpoint: "Checkpoint", defaults: "Defaults") -> None:
                 if kind != "any":
                     checkpoint.require_kind(speech=kind == "speech")
-                defaults.beams(request(), verify)
+                defaults.beams(request(), verify, overlap)
 
         gamma: Any = (
             int(self.gamma) if self.gamma.isdecimal() and len(self.gamma) < 9 else self.gamma

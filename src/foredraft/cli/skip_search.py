@@ -52,29 +52,29 @@ def skip_search(
 
     search = SkipSearch(llm, usable[:: max(len(usable) // limit, 1)][:limit], raw, options)
     checkpoint, console = llm._runner.models.checkpoint, Console(stderr=True)
-    write_set(out, checkpoint, usual_set(search.sublayers), {})
-    started, best, plain, tried = time.monotonic(), None, None, 0
+    write_set(out, checkpoint, usual_set(search.sublayers))
+    started, best, tried = time.monotonic(), None, 0
     try:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Searching", total=60 * minutes)
-            plain = search.plain_speed(started + 60 * minutes)
-            for finding in search.findings(started + 60 * minutes):
+            end = started + 60 * minutes
+            for finding in search.findings(end - min(search.warm_up(end), 15 * minutes)):
                 tried += 1
                 if best is None or finding.tokens_per_second > best.tokens_per_second:
                     best = finding
-                    speeds = {"plain": plain, "skipping": best.tokens_per_second}
-                    write_set(out, checkpoint, best.skipped, {"tokens_per_second": speeds})
+                    write_set(out, checkpoint, best.skipped)
                 title = f"{tried} sets, the best at {best.tokens_per_second:.1f} tokens/s"
                 bar.update(task, completed=time.monotonic() - started, description=title)
-    finally:  # Ctrl-C keeps the best so far.
-        if best and plain:
+        if best:
+            speedup = search.speedup(best.skipped)
             note(
                 f"The best of {tried} sets skips {len(best.skipped)} of {len(search.sublayers)} "
-                f"sublayers: {best.tokens_per_step:.2f} tokens a step, "
-                f"{best.tokens_per_second / plain:.2f} times the speed of plain decoding."
+                f"sublayers: {best.tokens_per_step:.2f} tokens a step, {speedup:.2f} times the "
+                "speed of plain decoding."
             )
-            if best.tokens_per_second < 1.05 * plain:
+            if speedup < 1.05:
                 note("Skipping does not pay here. Let --draft be auto.")
-        else:
+    finally:  # Ctrl-C keeps the best so far.
+        if best is None:
             note("No set was measured in time, so the file holds the usual one.")
         print(f"--draft {shlex.quote(f'self:skip={out}')}")

@@ -45,6 +45,7 @@ class BeamDrafter:
         self._branches: Branches | None = None  # The draft model's,
         self._opinions: dict[Node, Opinion] = {}  # and what it made of them.
         self._levels: list[Level] = []  # Those not yet judged, whether they were sent or not.
+        self._depth = 0  # Of the running beams.
         self._unpaid = 0  # Steps since the free drafters last paid.
         self._free_name = "+".join(source.name for source in team.free)
 
@@ -54,7 +55,7 @@ class BeamDrafter:
             self._branches, self._opinions = target.lend(), {}
         elif self._branches:
             self._branches.prune(list(beams))
-        reach, taken = 1.0, 0
+        reach, taken, self._depth = 1.0, 0, next(iter(beams)).depth
         while len(sent) < min(budget.depth, self._gamma or budget.depth) and taken < _MOST_ROWS:
             level = self._best_level(beams, width, width * reach, budget, taken)
             if level is None or not level.beams:
@@ -154,7 +155,13 @@ class BeamDrafter:
             while root.parent:
                 root = root.parent
             self._branches = Branches(model.read_all(), root)
-        if nodes := [node for node in beams if node not in self._opinions]:
+        # Guesses that lead to these may be beams next, and a node can be scored only once.
+        nodes: list[Node] = []
+        level = list(beams)
+        while level := [n for n in level if n.depth >= self._depth and n not in self._opinions]:
+            nodes = level + nodes
+            level = list(dict.fromkeys(node.parent for node in level if node.parent))
+        if nodes:
             logits = model.run(*self._branches.segments(nodes))
             for node, row in zip(nodes, logits, strict=True):
                 steered = sampler.steered(row, node.branch())

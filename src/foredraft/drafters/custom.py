@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 
+import numpy as np
+
 from foredraft.core.contracts import Drafter
-from foredraft.core.draft import ROOT, Budget, Draft, Logits, Verdict
+from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
 from foredraft.core.errors import InputError, shown
 from foredraft.drafters.source import Scene
 
@@ -35,11 +37,17 @@ class Custom:
         started = self._clock()
         draft = self._inner.propose(budget)
         self.seconds[self._name] += self._clock() - started
-        if not isinstance(draft, Draft):
-            raise InputError(f"{self._name}.propose must return a Draft, not {shown(draft)}.")
+        if not isinstance(draft, Draft) or not all(isinstance(g, Guess) for g in draft.guesses):
+            raise InputError(
+                f"{self._name}.propose must return a Draft of Guesses, not {shown(draft)}."
+            )
         for node, guess in enumerate(draft.guesses):
             if not isinstance(guess.token, Integral) or not 0 <= guess.token < self._vocabulary:
                 raise self._fault(f"{shown(guess.token)}, which is not a token id of this model")
+            if guess.q is not None and not (
+                np.shape(guess.q) == (self._vocabulary,) and guess.q[guess.token] > 0
+            ):
+                raise self._fault("a token whose q is not a distribution that could have given it")
             if not ROOT <= guess.parent < node:
                 raise self._fault("a token before its parent. Put parents first")
             if self._chains_only and guess.parent != node - 1:

@@ -180,7 +180,8 @@ class ModelSource:
             root = path[-1].children.get(next_token) if self._worked_ahead else None
             ahead: dict[Node, int] = {}
             for node, slot in self._slots.items() if root else ():
-                if node is root or node.parent in ahead:
+                # In a chain, a carried guess would stand in the way of any other.
+                if node is root or (node.parent in ahead and self.model.shape == "tree"):
                     ahead[node] = slot
             self.cache.commit([*range(kept[0]), *kept], list(ahead.values()))
             self._carried = [(node.branch()[len(path) :], self._logits[node]) for node in ahead]

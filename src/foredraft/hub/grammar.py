@@ -35,7 +35,7 @@ class Grammar:
 
     def __call__(self, scores: Logits, text: list[int]) -> None:
         if not self._follow(text):
-            return  # A wrong guess, which the target will never reach.
+            return  # A forced first token, or a wrong guess that the target will never reach.
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = beside(scores, np.unpackbits(mask, count=len(scores), bitorder="little") == 1)
@@ -52,6 +52,8 @@ class Grammar:
         return next(iter(self._matcher.compute_ff_tokens()), None)
 
     def _follow(self, text: list[int]) -> bool:
+        if len(text) < self._start:
+            return False
         tokens, parsed = text[self._start :], self._parsed
         shared = len(parsed) if tokens[: len(parsed)] == parsed else shared_prefix(parsed, tokens)
         if shared < len(parsed):

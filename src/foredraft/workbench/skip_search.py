@@ -39,9 +39,19 @@ class SkipSearch:
         self._target = llm._runner.models.skippable()
         self.sublayers = self._target.sublayers
 
-    def plain_speed(self, deadline: float) -> float | None:
-        measured = self._measure("none", deadline)
-        return measured and measured[0]
+    def warm_up(self, deadline: float) -> float:
+        """Reads the prompts. It gives the seconds that `speedup` will take, at a guess."""
+        started = self._clock()
+        self._measure("none", deadline)
+        return 2 * (self._clock() - started)
+
+    def speedup(self, skipped: list[int]) -> float:
+        """Timed afresh, since the best of many noisy timings flatters its set."""
+        self._llm._runner.models.drafts[SKIP] = self._target.without(skipped)
+        plain, skipping = (self._measure(draft, math.inf) for draft in ("none", SKIP))
+        assert plain
+        assert skipping
+        return skipping[0] / plain[0]
 
     def findings(self, deadline: float) -> Iterator[Finding]:
         """One for each set that is measured in time, the usual set first."""
