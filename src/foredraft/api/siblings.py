@@ -42,7 +42,8 @@ _PARAMETERS = {
 _LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
 # A smaller model loses too much at four bits, and its passes are too quick to be worth drafting.
 _SELF_DRAFT_BYTES = 1_000_000_000
-_TEXT_TO_TEXT_BYTES = 500_000_000  # It pays for flan-t5-base, but not for bart-large-cnn.
+_TEXT_TO_TEXT_BYTES = 500_000_000  # It does not pay for bart-large-cnn.
+_T5_BYTES = 50_000_000
 _AUTO_MEMORY_SHARE = 0.35
 
 
@@ -51,10 +52,15 @@ def candidates(target: Plan, plan_for: Callable[[str], Plan]) -> Iterator[str]:
     text_to_text = target.checkpoint.kind == "text-to-text"
 
     def own() -> Iterator[str]:
+        if target.checkpoint.model_type == "t5":  # Even t5-small gains.
+            least, share = _T5_BYTES, 1.0
+        else:
+            least = _TEXT_TO_TEXT_BYTES if text_to_text else _SELF_DRAFT_BYTES
+            share = _AUTO_MEMORY_SHARE
         if (
             target.native_plan
-            and target.size >= (_TEXT_TO_TEXT_BYTES if text_to_text else _SELF_DRAFT_BYTES)
-            and plan_for("self:int4").bytes <= _AUTO_MEMORY_SHARE * target.size
+            and target.size >= least
+            and plan_for("self:int4").bytes <= share * target.size
         ):
             yield "self:int4"
 
