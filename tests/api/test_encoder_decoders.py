@@ -62,8 +62,8 @@ def test_a_summarizers_generation_config_is_honoured(checkpoint, tmp_path, draft
     ("kind", "vocabulary", "gated", "megabytes", "expected"),
     [
         ("t5", 32128, True, 590, ["self:int4", "google/flan-t5-small"]),
-        ("t5", 32128, False, 250, ["google-t5/t5-small"]),
-        ("t5", 32128, False, 85, []),
+        ("t5", 32128, False, 250, ["self:int4", "google-t5/t5-small"]),
+        ("t5", 32128, False, 85, ["self:int4"]),
         ("bart", 50264, False, 440, []),
         ("whisper", 51865, False, 280, ["openai/whisper-tiny"]),
         ("whisper", 51866, False, 1600, ["openai/whisper-tiny", "self:int4"]),

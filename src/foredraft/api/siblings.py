@@ -52,7 +52,7 @@ def candidates(target: Plan, plan_for: Callable[[str], Plan]) -> Iterator[str]:
     text_to_text = target.checkpoint.kind == "text-to-text"
 
     def own() -> Iterator[str]:
-        if target.checkpoint.model_type == "t5":  # Even t5-small gains.
+        if target.checkpoint.config.model_type == "t5":  # Even t5-small gains.
             least, share = _T5_BYTES, 1.0
         else:
             least = _TEXT_TO_TEXT_BYTES if text_to_text else _SELF_DRAFT_BYTES
