@@ -89,7 +89,8 @@ def is_right(oracle: LLM, case: Case, fate: str, tokens: list[int]) -> bool:
     if fate != case.fate or fate == "refused":
         return fate == case.fate
     options: Any = case.options | ({"max_tokens": len(tokens)} if fate == "abandoned" else {})
-    return tokens == oracle.generate(case.prompt, raw=not case.chat, **options).token_ids
+    expected: list[int] = oracle.generate(case.prompt, raw=not case.chat, **options).token_ids
+    return tokens == expected
 
 
 def figures(server: Server) -> dict[str, float]:
