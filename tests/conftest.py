@@ -5,6 +5,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start servers take longest. Left to the end, they would keep the rest waiting."""
+    items.sort(key=lambda item: item.path.name not in ("test_cluster.py", "test_command.py"))
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint("gpt2", seed=1) is the folder of a tiny model. Copy it before changing it."""

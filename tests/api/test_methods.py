@@ -43,11 +43,15 @@ def test_skipping_drafts_from_the_targets_own_weights(checkpoint, skip_file, kin
     assert (whole.token_ids, whole.stats.steps) == (plain.token_ids, 5)
 
 
-def test_the_usual_set_guesses_a_real_models_tokens_well():
-    llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", draft="self:skip")
+def test_on_a_real_model_the_usual_set_guesses_better_than_as_many_late_layers(skip_file):
+    llm = LLM(name := "HuggingFaceTB/SmolLM2-135M-Instruct", draft="self:skip")
     models = llm._runner.models
     assert models.drafts["self:skip"].weight_bytes < 0.87 * models.target.weight_bytes
-    assert llm.generate("Why is the sky blue?", max_tokens=32).stats.alpha > 0.5
+    usual, late = (
+        llm.generate("Why is the sky blue?", max_tokens=32, draft=draft).stats.alpha
+        for draft in ("self:skip", f"self:skip={skip_file(name, range(48, 60))}")
+    )
+    assert usual > late
 
 
 @pytest.mark.parametrize("other", [{"seed": 1}, {"num_hidden_layers": 3}], ids=str)

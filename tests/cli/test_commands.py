@@ -43,10 +43,10 @@ def interrupt(monkeypatch):
     def after(steps):
         step, count = Engine.step, iter(range(1, 10**6))
 
-        def interrupted(self, requests):
+        def interrupted(self, *arguments):
             if next(count) == steps:
                 raise KeyboardInterrupt
-            step(self, requests)
+            step(self, *arguments)
 
         monkeypatch.setattr(Engine, "step", interrupted)
 
