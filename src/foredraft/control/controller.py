@@ -15,7 +15,7 @@ _CURIOSITY = 0.007  # The share of time spent on trying draft models that are ou
 _WARM_UP = 3  # A model's first passes touch fresh memory, and must not condemn it.
 # A batch is at capacity once another row costs this share of a token's time. What is left of the
 # gain goes to the drafting.
-_CAPACITY = 0.7
+_CAPACITY = 0.5
 _PLAIN_EVERY = 150  # Passes. Without a plain one now and then, nobody would know what it costs.
 
 
@@ -97,7 +97,9 @@ class Controller:
         """How often a kind of guess at a whole step of a beam search holds all the real beams."""
         return self._standing.setdefault(kind, Ratio(2 * hope, 2.0, 0.95))
 
-    def plan(self, rows: int, requests: int, depth: int, rivals: int = 1) -> Budget:
+    def plan(
+        self, rows: int, requests: int, depth: int, rivals: int = 1, alone: bool = False
+    ) -> Budget:
         """The budget for one of the requests in hand, in a pass that has `rows` already.
 
         `rivals` have yet to guess, this one included. Each row is priced as if the others took one
@@ -109,7 +111,8 @@ class Controller:
             self._speed = Ratio(4 * (requests + math.sqrt(requests)), 4 * plain, 0.9)
             self._crowd = requests
         rate = max(self._speed.value, requests / plain)
-        full = requests > 1 and requests * self.cost.margins(requests)[0] >= _CAPACITY * plain
+        crowded = requests > 1 and not alone  # One job's beams or rows are guessed together.
+        full = crowded and requests * self.cost.margins(requests)[0] >= _CAPACITY * plain
         if full or (rows == 1 and self.cost.since_single >= _PLAIN_EVERY):
             return Budget(depth, [math.inf] * MAX_GUESSES, rate)
         return budget_for(self.cost, rows, rate, depth, rivals)

@@ -43,11 +43,11 @@ class Engine:
         rows = sum(due.values())
         needed = waiting + sum(due[job] if job.decoding else 1 for job in jobs)
         rivals = sum(job.decoding for job in due)
-        decoding = rivals == len(due)
+        decoding, alone = rivals == len(due), len(jobs) + waiting == 1
         segments: dict[Job, Sequence[Segment]] = {}
         for job in due:
             with _guarding(job, failed):
-                plan = partial(self.controller.plan, rows, needed, rivals=rivals)
+                plan = partial(self.controller.plan, rows, needed, rivals=rivals, alone=alone)
                 segments[job] = job.extend(due[job], plan)
                 rows += sum(len(segment.tokens) for segment in segments[job]) - due[job]
             rivals -= job.decoding
