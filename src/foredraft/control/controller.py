@@ -16,6 +16,7 @@ _WARM_UP = 3  # A model's first passes touch fresh memory, and must not condemn 
 # A batch is at capacity once another row costs this share of a token's time. What is left of the
 # gain goes to the drafting.
 _CAPACITY = 0.5
+_FEW, _PAST_THE_KNEE = 4, 1.4
 _PLAIN_EVERY = 150  # Passes. Without a plain one now and then, nobody would know what it costs.
 
 
@@ -112,10 +113,16 @@ class Controller:
             self._crowd = requests
         rate = max(self._speed.value, requests / plain)
         crowded = requests > 1 and not alone  # One job's beams or rows are guessed together.
-        full = crowded and requests * self.cost.margins(requests)[0] >= _CAPACITY * plain
+        full = crowded and self._at_capacity(requests)
         if full or (rows == 1 and self.cost.since_single >= _PLAIN_EVERY):
             return Budget(depth, [math.inf] * MAX_GUESSES, rate)
         return budget_for(self.cost, rows, rate, depth, rivals)
+
+    def _at_capacity(self, requests: int) -> bool:
+        plain = self.cost.seconds(requests)
+        if requests > _FEW and plain >= _PAST_THE_KNEE * self.cost.seconds(1):
+            return True  # Each request's draft reads and guesses alone, which eats a small gain.
+        return requests * self.cost.margins(requests)[0] >= _CAPACITY * plain
 
     def expect_new_text(self) -> None:
         """How fast one text went says little about the next."""
