@@ -6,8 +6,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Files that start servers take longest. Left to the end, they would keep the rest waiting."""
-    items.sort(key=lambda item: item.path.name not in ("test_cluster.py", "test_command.py"))
+    """Ray's test takes longest, so it goes first. That also keeps it apart from the other servers,
+    which could take its port in the time before Ray binds it."""
+    items.sort(key=lambda item: item.path.name != "test_cluster.py")
 
 
 @pytest.fixture(scope="session")
