@@ -1,8 +1,20 @@
+import io
+import logging
+import signal
+import sys
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, which every subprocess inherits."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
 
 
 def pytest_collection_modifyitems(items):
@@ -25,3 +37,22 @@ def checkpoint(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture
+def invoke(monkeypatch, capsys):
+    """Runs `foredraft` in this process, and gives the exit status, stdout and stderr."""
+    from foredraft import cli
+
+    def invoke(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["foredraft", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
+        monkeypatch.setenv("COLUMNS", "160")
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    yield invoke
+    logging.getLogger("foredraft").setLevel(logging.NOTSET)

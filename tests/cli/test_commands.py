@@ -1,6 +1,4 @@
-import io
 import json
-import logging
 import os
 import re
 import subprocess
@@ -8,7 +6,7 @@ import sys
 
 import pytest
 
-from foredraft import LLM, Piece, cli
+from foredraft import LLM, Piece
 from foredraft.cli.terminal import show
 from foredraft.engine.loop import Engine
 
@@ -19,21 +17,8 @@ def model(checkpoint):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, model):
-    """Gives the exit status, stdout and stderr."""
-
-    def run(command, *arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["foredraft", command, "--model", str(model)])
-        sys.argv += map(str, arguments)
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    yield run
-    logging.getLogger("foredraft").setLevel(logging.NOTSET)
+def run(invoke, model):
+    return lambda command, *arguments, **pipe: invoke(command, "--model", model, *arguments, **pipe)
 
 
 @pytest.fixture

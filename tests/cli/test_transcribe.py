@@ -1,5 +1,4 @@
 import json
-import logging
 import sys
 
 import numpy as np
@@ -15,21 +14,9 @@ TINY = "openai/whisper-tiny"
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    """Gives the exit status, stdout and stderr."""
+def run(invoke, monkeypatch):
     monkeypatch.setattr(cli, "hide_torch", lambda: None)  # transformers has already seen it.
-
-    def run(*arguments, model=TINY):
-        arguments = ["foredraft", "transcribe", "--model", model, *arguments]
-        monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
-        monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    yield run
-    logging.getLogger("foredraft").setLevel(logging.NOTSET)
+    return lambda *arguments, model=TINY: invoke("transcribe", "--model", model, *arguments)
 
 
 @pytest.fixture(scope="module")

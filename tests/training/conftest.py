@@ -1,11 +1,7 @@
 import json
-import logging
-import sys
 
 import pytest
 import torch
-
-from foredraft import cli
 
 
 @pytest.fixture(autouse=True)
@@ -52,17 +48,11 @@ def command(checkpoint, prompts, out):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, command):
+def run(invoke, command):
     """Gives the exit status, the report or else stdout, and stderr."""
 
     def run(**changes):
-        monkeypatch.setattr(sys, "argv", ["foredraft", *command(**changes)])
-        monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        printed, notes = capsys.readouterr()
-        return stopped.value.code, json.loads(printed) if printed[:1] == "{" else printed, notes
+        status, printed, notes = invoke(*command(**changes))
+        return status, json.loads(printed) if printed[:1] == "{" else printed, notes
 
-    yield run
-    logging.getLogger("foredraft").setLevel(logging.NOTSET)
+    return run

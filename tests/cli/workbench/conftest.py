@@ -1,9 +1,5 @@
-import logging
-import sys
-
 import pytest
 
-from foredraft import cli
 from foredraft.api.models import Models
 
 
@@ -13,21 +9,8 @@ def model(checkpoint):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, model):
-    """Gives the exit status, stdout and stderr."""
-
-    def run(command, *arguments):
-        given = [command, "--model", model, "--threads", 1, *arguments]
-        monkeypatch.setattr(sys, "argv", ["foredraft", *map(str, given)])
-        monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
-        monkeypatch.setenv("COLUMNS", "160")
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    yield run
-    logging.getLogger("foredraft").setLevel(logging.NOTSET)
+def run(invoke, model):
+    return lambda command, *arguments: invoke(command, "--model", model, "--threads", 1, *arguments)
 
 
 @pytest.fixture

@@ -1,0 +1,20 @@
+import json
+from pathlib import Path
+
+from released.routes import replies
+from released.surface import fields, lost
+
+RELEASED = json.loads((Path(__file__).parent / "v1/routes.json").read_text())
+
+
+def test_every_route_takes_the_fields_that_it_took_and_gives_those_that_it_gave(
+    tmp_path, checkpoint
+):
+    found = replies(tmp_path, checkpoint("whisper"))
+    for name, released in RELEASED.items():
+        status, body = found[name]
+        assert (name, status, lost(released["fields"], fields(body))) == (
+            name,
+            released["status"],
+            [],
+        )
