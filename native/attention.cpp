@@ -52,6 +52,7 @@ struct Attention {
 
   int slots(const Step& step, const Task& task) const {
     if (sight == Sight::source) return task.span->cache->source_slots();
+    if (step.band) return step.band->chain;
     const int end =
         sight == Sight::causal ? task.first + task.count : task.span->first + task.span->count;
     return step.batch.rows[end - 1].slot + 1;
@@ -60,7 +61,7 @@ struct Attention {
   void check(const Step& step) const {
     for (const auto& span : step.batch.spans) {
       const Batch::Row& last = step.batch.rows[span.first + span.count - 1];
-      require(sight != Sight::segment || last.position == span.count - 1,
+      require(sight != Sight::segment || step.band || last.position == span.count - 1,
               "an encoder reads one whole chain");
       const Cache* source = span.cache->source().get();
       require(sight != Sight::source || (source && size_t(source_layer) < source->layers().size() &&
@@ -116,7 +117,9 @@ struct Attention {
              step.scratch[thread].data<float>());
     };
     const int count = static_cast<int>(tasks.size());
-    if (sight == Sight::source) {
+    if (step.band && step.band->writes) {
+      step.runtime.pool.run(count, write);
+    } else if (step.band || sight == Sight::source) {
       step.runtime.pool.run(count, read);
     } else if (tasks.size() == step.batch.spans.size() * kv_heads) {
       // No task needs the keys of another.

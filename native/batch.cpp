@@ -59,4 +59,8 @@ Batch::Batch(const std::vector<Segment>& segments, int vocabulary, int context) 
   }
 }
 
+Batch::Batch(const Batch& whole, int first, int count)
+    : rows(whole.rows.begin() + first, whole.rows.begin() + first + count),
+      spans{{whole.spans[0].cache, 0, count}} {}
+
 }  // namespace foredraft

@@ -30,6 +30,8 @@ struct Batch {
 
   // Checks the segments against the model's limits, and makes room in their caches.
   Batch(const std::vector<Segment>& segments, int vocabulary, int context);
+  // A band of the rows of a batch that has one segment.
+  Batch(const Batch& whole, int first, int count);
 
   std::vector<Row> rows;
   std::vector<Span> spans;

@@ -9,6 +9,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "encoder_pass.h"
 #include "program.h"
 #include "roofline.h"
 
@@ -67,6 +68,22 @@ Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::v
                            given ? given->size() : 0);
   });
 }
+
+// It holds the given rows for as long as the pass reads them.
+struct HeldPass {
+  std::optional<Floats> given;
+  std::unique_ptr<EncoderPass> pass;
+
+  HeldPass(std::shared_ptr<Program> program, std::shared_ptr<Cache> cache, std::vector<int> tokens,
+           std::optional<Floats> rows)
+      : given(std::move(rows)) {
+    if (given) check_aligned(*given);
+    nb::gil_scoped_release released;
+    pass =
+        std::make_unique<EncoderPass>(program, cache, std::move(tokens),
+                                      given ? given->data() : nullptr, given ? given->size() : 0);
+  }
+};
 
 Table<float> evaluate_alone(std::shared_ptr<Runtime> runtime, const Operation& operation,
                             const std::vector<int>& tokens, const std::vector<Floats>& inputs,
@@ -145,6 +162,15 @@ NB_MODULE(_native, m) {
       .def("new_cache", &Program::new_cache, Unlocked())
       .def("bypassing", &Program::bypassing, Unlocked())
       .def("forward", &forward, nb::arg(), nb::arg(), nb::arg("given") = nb::none());
+  nb::class_<HeldPass>(m, "EncoderPass")
+      .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Cache>, std::vector<int>,
+                    std::optional<Floats>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "advance", [](HeldPass& held, double seconds) { return held.pass->advance(seconds); },
+          Unlocked())
+      .def("result",
+           [](HeldPass& held) { return without_gil([&] { return held.pass->result(); }); });
   nb::class_<Roofline>(m, "Roofline")
       .def(nb::init<std::shared_ptr<Runtime>, size_t>())
       .def("bytes_per_second", &Roofline::bytes_per_second, Unlocked())

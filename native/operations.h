@@ -3,12 +3,19 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "batch.h"
 #include "matrix.h"
 
 namespace foredraft {
+
+// Tells an encoder's attention that its rows are only some of a chain's.
+struct Band {
+  int chain;    // The rows of the whole chain.
+  bool writes;  // Whether to write the band's keys and values, or else to attend.
+};
 
 // What an operation works with.
 struct Step {
@@ -21,6 +28,7 @@ struct Step {
   const Matrix* next_matrix;        // That a later operation multiplies by, or null.
   std::vector<Buffer>& scratch;     // One for each thread.
   const float* given = nullptr;     // The caller's rows, dense.
+  std::optional<Band> band = {};
 };
 
 struct Operation {

@@ -12,30 +12,6 @@ Rows rows_in(Buffer& buffer, int count, int width) {
   return {buffer.fit<float>(count * Rows::stride_for(width)), count, width};
 }
 
-void keep_only(const std::vector<int>& kept, Rows& rows) {
-  rows.count = 0;
-  for (int row : kept) std::memmove(rows[rows.count++], rows[row], rows.width * sizeof(float));
-}
-
-Program::Result to_result(const Rows& rows, const std::vector<int>& panels) {
-  const size_t width = rows.width;
-  Program::Result result{std::unique_ptr<float[]>(new float[rows.count * width]),
-                         size_t(rows.count), width};
-  for (int row = 0; row < rows.count; ++row) {
-    float* out = result.data.get() + row * width;
-    if (panels.empty()) {
-      std::copy_n(rows[row], width, out);
-      continue;
-    }
-    std::fill_n(out, width, -INFINITY);
-    for (int panel : panels) {
-      const int first = std::min(panel * kLanes, rows.width);
-      std::copy_n(rows[row] + first, std::min(kLanes, rows.width - first), out + first);
-    }
-  }
-  return result;
-}
-
 // Checks a choice of panels, and makes it an even number with the first one left out.
 void complete(std::vector<int>& panels, int width) {
   int least = 0;
@@ -54,6 +30,52 @@ void check_weights(const Operation& operation, const Runtime& runtime) {
 }
 
 }  // namespace
+
+Program::Result Program::Result::of(const Rows& rows, const std::vector<int>& panels) {
+  const size_t width = rows.width;
+  Program::Result result{std::unique_ptr<float[]>(new float[rows.count * width]),
+                         size_t(rows.count), width};
+  for (int row = 0; row < rows.count; ++row) {
+    float* out = result.data.get() + row * width;
+    if (panels.empty()) {
+      std::copy_n(rows[row], width, out);
+      continue;
+    }
+    std::fill_n(out, width, -INFINITY);
+    for (int panel : panels) {
+      const int first = std::min(panel * kLanes, rows.width);
+      std::copy_n(rows[row] + first, std::min(kLanes, rows.width - first), out + first);
+    }
+  }
+  return result;
+}
+
+Program::Values::Values(const Program& program, std::vector<Buffer>& buffers)
+    : nodes_(program.nodes_),
+      buffers_(buffers),
+      rows_(nodes_.size()),
+      holders_(buffers.size(), -1) {}
+
+const Rows& Program::Values::place(int index, int count) {
+  size_t vacant = 0;
+  while (vacant < holders_.size() && is_live(holders_[vacant], index)) ++vacant;
+  if (vacant == holders_.size()) buffers_.emplace_back(), holders_.emplace_back();
+  holders_[vacant] = index;
+  return rows_[index] = rows_in(buffers_[vacant], count, nodes_[index].operation.width);
+}
+
+void Program::Values::keep_only(const std::vector<int>& kept, int at) {
+  for (int value : holders_) {
+    if (!is_live(value, at)) continue;
+    Rows& rows = rows_[value];
+    rows.count = 0;
+    for (int row : kept) std::memmove(rows[rows.count++], rows[row], rows.width * sizeof(float));
+  }
+}
+
+bool Program::Values::is_live(int value, int at) const {
+  return value >= 0 && nodes_[value].last_reader >= at;
+}
 
 Program::Program(std::shared_ptr<Runtime> runtime, int context)
     : runtime_(std::move(runtime)),
@@ -131,41 +153,37 @@ std::shared_ptr<Cache> Program::new_cache(Format format) {
   return std::make_shared<Cache>(runtime_, format, layers_);
 }
 
-Program::Result Program::forward(const std::vector<Segment>& segments, std::vector<int> panels,
-                                 const float* given, size_t given_floats) {
-  std::lock_guard lock(runtime_->busy);
+Batch Program::lay_out(const std::vector<Segment>& segments, size_t given_floats) const {
   require(!nodes_.empty() && !segments.empty(), "a pass needs operations and segments");
   for (const Segment& segment : segments) {
     require(segment.cache && &segment.cache->runtime() == runtime_.get() &&
                 segment.cache->layers() == layers_,
             "a cache belongs to another model");
   }
-  complete(panels, nodes_.back().operation.width);
-  const Batch batch(segments, vocabulary_, context_);
+  Batch batch(segments, vocabulary_, context_);
   require(given_floats == batch.rows.size() * given_, "the given rows do not fit the program");
+  return batch;
+}
+
+Program::Result Program::forward(const std::vector<Segment>& segments, std::vector<int> panels,
+                                 const float* given, size_t given_floats) {
+  std::lock_guard lock(runtime_->busy);
+  const Batch batch = lay_out(segments, given_floats);
+  complete(panels, nodes_.back().operation.width);
 
   // After the last operation that mixes or places rows, only those that need logits go on.
   const int last = static_cast<int>(nodes_.size()) - 1;
   int narrow_after = last;
   while (narrow_after > 0 && !nodes_[narrow_after].operation.reads_batch) --narrow_after;
 
-  std::vector<Rows> values(nodes_.size());
-  std::vector<int> holders(buffers_.size(), -1);  // The value in each buffer.
-  const auto is_live = [&](int value, int at) {
-    return value >= 0 && nodes_[value].last_reader >= at;
-  };
+  Values values(*this, buffers_);
   Step step{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_, given};
   int count = static_cast<int>(batch.rows.size());
   for (int index = 0; index <= last; ++index) {
     const Node& node = nodes_[index];
-    size_t vacant = 0;
-    while (vacant < holders.size() && is_live(holders[vacant], index)) ++vacant;
-    if (vacant == holders.size()) buffers_.emplace_back(), holders.emplace_back();
-    holders[vacant] = index;
-
     step.in.clear();
     for (int input : node.inputs) step.in.push_back(values[input]);
-    step.out = values[index] = rows_in(buffers_[vacant], count, node.operation.width);
+    step.out = values.place(index, count);
     // Only element-wise operations follow the head, so the columns that it skips reach no others.
     const bool is_head = !node.next_matrix && node.operation.width == nodes_.back().operation.width;
     step.columns = is_head && !panels.empty() ? &panels : nullptr;
@@ -175,12 +193,10 @@ Program::Result Program::forward(const std::vector<Segment>& segments, std::vect
 
     if (index == narrow_after && batch.outputs.size() < batch.rows.size()) {
       count = static_cast<int>(batch.outputs.size());
-      for (int value : holders) {
-        if (is_live(value, index)) keep_only(batch.outputs, values[value]);
-      }
+      values.keep_only(batch.outputs, index);
     }
   }
-  return to_result(values[last], panels);
+  return Result::of(values[last], panels);
 }
 
 Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
@@ -207,7 +223,7 @@ Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operatio
     step.in.push_back(rows);
   }
   operation.run(step);
-  return to_result(step.out, {});
+  return Program::Result::of(step.out);
 }
 
 }  // namespace foredraft

@@ -13,6 +13,9 @@ class Program {
   struct Result {
     std::unique_ptr<float[]> data;
     size_t rows, width;
+
+    // A dense copy. With `panels`, the other columns are minus infinity.
+    static Result of(const Rows& rows, const std::vector<int>& panels = {});
   };
 
   Program(std::shared_ptr<Runtime> runtime, int context);
@@ -33,6 +36,8 @@ class Program {
                  const float* given = nullptr, size_t given_floats = 0);
 
  private:
+  friend class EncoderPass;
+
   struct Node {
     Operation operation;
     std::vector<int> inputs;
@@ -40,6 +45,26 @@ class Program {
     const Matrix* next_matrix;
   };
 
+  // The values of one pass. Each keeps its buffer until the last operation that reads it.
+  class Values {
+   public:
+    Values(const Program& program, std::vector<Buffer>& buffers);
+    const Rows& operator[](int index) const { return rows_[index]; }
+    const Rows& place(int index, int count);
+    // Drops the other rows of the values that are still needed at an operation.
+    void keep_only(const std::vector<int>& kept, int at);
+
+   private:
+    bool is_live(int value, int at) const;
+
+    const std::vector<Node>& nodes_;
+    std::vector<Buffer>& buffers_;
+    std::vector<Rows> rows_;
+    std::vector<int> holders_;  // The value in each buffer.
+  };
+
+  // Checks the segments against this program.
+  Batch lay_out(const std::vector<Segment>& segments, size_t given_floats) const;
   int append(const Operation& operation, const std::vector<int>& inputs, int layer);
 
   std::shared_ptr<Runtime> runtime_;

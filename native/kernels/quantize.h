@@ -79,7 +79,8 @@ void quantize_block(F32 (&w)[kBlock], char* panel, int block, int part) {
                         ? high_bf16((U32)int4_scale(w, select(high > -low, high, low)) + 0x8000u)
                         : high_bf16((U32)(larger(high, -low) / 127.0f) + 0xffffu);
   char* scales = panel + scales_offset(F, block) + part * kWidth * 4;
-  const U32 kept = (U32)(scale / float(kBlock)) & 0xffff0000u;
+  // The last term passes on a NaN or an infinity, which the transform has spread to every weight.
+  const U32 kept = (U32)(scale / float(kBlock) + w[0] * 0.0f) & 0xffff0000u;
   store(scales, block % 2 ? (load<U32>(scales) & 0xffffu) | kept : kept >> 16);
 
   const F32 unit = reciprocal(scale);

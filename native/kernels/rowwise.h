@@ -80,6 +80,12 @@ void top_k(const float* logits, int width, int k, int32_t* tokens, float* best) 
       tokens[rank] = token;
     }
   }
+  // Ranks that no token with a chance fills go to tokens without one, each of them once.
+  for (int rank = 0, token = 0; rank < k; ++rank) {
+    if (best[rank] > -kInfinity) continue;
+    while (token < width && logits[token] > -kInfinity) ++token;
+    if (token < width) tokens[rank] = token++;
+  }
   const float peak = best[0];
   const float total = sum_over(width, [&](int i) {
     const F32 gap = load_some(logits + i, width - i, -kInfinity) - peak;

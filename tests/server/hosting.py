@@ -14,7 +14,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from foredraft.server.app import Policy, Service
-from foredraft.server.local import bound
+from foredraft.server.local import Server, bound
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -85,7 +85,7 @@ def text_of(chunks, index=0):
 @contextmanager
 def hosted(*models, **policy):
     app = Service(models, Policy(**policy)).app()
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    server = Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
     with bound("127.0.0.1", 0) as listener:
         host = Host(listener.getsockname()[1], policy.get("api_key"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -183,17 +183,12 @@ def test_none_offers_no_tools_and_a_cut_call_stays_text(served):
 
 def test_unsound_tools_are_refused(served):
     broken = {"type": "function", "function": {"name": "f", "parameters": {"type": "sandwich"}}}
-    earlier = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{"}}
     for fields, param in [
         ({"tools": [WEATHER, WEATHER]}, "tools"),
         ({"tools": [CLOCK], "tool_choice": NAMED}, "tool_choice"),
         ({"tools": [broken], "tool_choice": "required"}, "tools"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tools": [CLOCK], "response_format": {"type": "json_schema"}}, "response_format"),
-        (
-            {"messages": [*HELLO, {"role": "assistant", "tool_calls": [earlier]}]},
-            "messages[1].tool_calls[0].function.arguments",
-        ),
     ]:
         with pytest.raises(openai.BadRequestError) as raised:
             served[0].chat(**fields)

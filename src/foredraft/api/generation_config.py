@@ -89,7 +89,7 @@ class Defaults:
         self._unquoted = _count(written, "encoder_no_repeat_ngram_size")
 
         ends = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None), **written}
-        self.end_tokens = frozenset(_ids("eos_token_id", ends["eos_token_id"]))
+        self._ends = frozenset(_ids("eos_token_id", ends["eos_token_id"]))
         self._first, self._last, self._never, self._not_first = (
             _ids(key, written.get(key))
             for key in (
@@ -101,9 +101,12 @@ class Defaults:
         )
         biases = [(_ids("sequence_bias", s), float(b)) for s, b in written.get("sequence_bias", ())]
         for words in written.get("bad_words_ids", ()):
-            if not (len(ids := _ids("bad_words_ids", words)) == 1 and ids[0] in self.end_tokens):
+            if not (len(ids := _ids("bad_words_ids", words)) == 1 and ids[0] in self._ends):
                 biases.append((ids, -math.inf))
         self._biases = [(ids, amount) for ids, amount in biases if ids]
+
+    def end_tokens(self, prompt: Encoded) -> frozenset[int]:
+        return self._ends | prompt.end_tokens
 
     def free_from(self, prompt: Encoded) -> int:
         """The first position at which the model has a choice."""
@@ -148,7 +151,7 @@ class Defaults:
             Sampling(**sampling, choice=choice),
             Beaming(beams, **{name: merged[name] for name in _BEAM_SETTINGS if name in merged}),
             [*self._constraints(merged, prompt, end), *prompt.constraints],
-            merged.get("stop", ()),
+            (*merged.get("stop", ()), *prompt.stop),
             end,
             bool(self._last),
         )
@@ -172,7 +175,7 @@ class Defaults:
             yield no_repeat(self._unquoted, (prompt.source or prompt).tokens)
         least = start + options["min_tokens"] if "min_tokens" in options else self._min_length
         if least and least > start:
-            yield suppress(self.end_tokens, range(least))
+            yield suppress(self.end_tokens(prompt), range(least))
         if self._first and start == 1:
             yield force(self._first, 1)
             start += 1

@@ -10,7 +10,7 @@ from foredraft.api.generation_config import Defaults
 from foredraft.api.method import Gamma, Method
 from foredraft.api.models import Models
 from foredraft.api.options import Names, RequestOptions, checked, flag, number
-from foredraft.api.prompts import Prompt
+from foredraft.api.prompts import Encoder, Prompt
 from foredraft.api.runner import Runner, Sharing
 from foredraft.api.runtimes import Runtimes, Setup
 from foredraft.core.contracts import Verifier
@@ -54,6 +54,7 @@ class LLM:
         share_drafts: bool = False,
         tokenizer: Any = None,
         trust_remote_code: bool = False,
+        parse_special_tokens: bool = False,
         progress: bool = False,
     ) -> None:
         if not isinstance(model, str | os.PathLike | Module):
@@ -61,6 +62,7 @@ class LLM:
                 f"model must be a Hub id or a folder, or a loaded model, not {shown(model)}."
             )
         flag("trust_remote_code", trust_remote_code)
+        flag("parse_special_tokens", parse_special_tokens)
         given: dict[str, Any] = {
             "draft": draft,
             "subdraft": subdraft,
@@ -96,8 +98,9 @@ class LLM:
             checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code, overlapping
         )
         checkpoint.tokenizer  # noqa: B018  A missing one is found before the weights are read.
-        models.load_target(models.vet(method))
-        self._runner = Runner(models, method, defaults, sharing)
+        target = models.load_target(models.vet(method))
+        encoder = Encoder(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
+        self._runner = Runner(models, method, defaults, sharing, encoder)
 
     @overload
     def generate(  # type: ignore[overload-overlap]

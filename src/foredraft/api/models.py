@@ -22,6 +22,7 @@ from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, require_memory
 from foredraft.drafters import FREE_DRAFTERS
+from foredraft.grammar.compiler import Compiler
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
 
@@ -56,6 +57,7 @@ class Models:
         self._adapters: dict[str, Adapter] = {}
         self._given: dict[str, Module | Model] = {}  # Loaded drafts, by the names made for them.
         self._skip_sets: dict[str, list[int] | None] = {}
+        self._compilers: dict[frozenset[int], Compiler] = {}
         self._auto: tuple[str, ...] | None = None
 
     @cached_property
@@ -127,6 +129,14 @@ class Models:
                 "knows. Draft with a smaller model, or let draft be auto."
             )
         return self.target
+
+    def compiler(self, end_tokens: frozenset[int]) -> Compiler:
+        """Of grammars for the target. Where a grammar is complete, it allows these tokens."""
+        tokenizer = self.checkpoint.tokenizer
+        if not end_tokens and tokenizer.end_token is not None:
+            end_tokens = frozenset([tokenizer.end_token])
+        size = max(self.target.vocabulary, tokenizer.size)
+        return self._compilers.setdefault(end_tokens, Compiler(tokenizer.as_json, size, end_tokens))
 
     def can_read(self, name: str, source: Source | None) -> bool:
         """Whether a draft's encoder has room for the source."""

@@ -10,7 +10,9 @@ from foredraft.api.models import Models
 from foredraft.api.prompts import Encoded, Encoder
 from foredraft.api.response_format import schema_of
 from foredraft.core.errors import InputError
-from foredraft.hub.grammar import Grammar, compact_json
+from foredraft.engine.transcript import StopGuard
+from foredraft.grammar.constraints import Grammar, TargetConstraint
+from foredraft.grammar.schemas import compact_json
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,14 @@ class Order:
     settings: Settings
     end_tokens: Collection[int]
     prediction: list[int]
-    grammar: Grammar | None
+    grammar: TargetConstraint | None
     alternatives: int | None  # For each log-probability, if those are wanted.
+    stop_guard: StopGuard | None = None
+
+
+def grammar_of(options: Mapping[str, Any]) -> Grammar | None:
+    schema = schema_of(options.get("response_format", {"type": "text"}))
+    return None if schema is None else Grammar(compact_json(schema))
 
 
 def make_order(
@@ -32,9 +40,9 @@ def make_order(
     encoder: Encoder,
     models: Models,
     choice: int,
-    lark: str | None,
+    grammar: Grammar | None,
 ) -> Order:
-    target, end_tokens = models.target, defaults.end_tokens
+    target, end_tokens = models.target, defaults.end_tokens(prompt)
     beams = defaults.beams(options, method.verify, models.overlap)
     if options.get("prediction") and (method.lossy or method.custom):
         raise InputError(
@@ -50,12 +58,13 @@ def make_order(
             option="logit_bias",
         )
     settings = defaults.settings(options, prompt, target.context, beams, choice)
-    schema = schema_of(options.get("response_format", {"type": "text"}))
-    grammar = None
-    if written := lark or (schema is not None and compact_json(schema)):
-        trie = models.checkpoint.tokenizer.trie(target.vocabulary, end_tokens)
-        grammar = Grammar(trie, written, defaults.free_from(prompt))
-        settings = replace(settings, constraints=[*settings.constraints, grammar])
-        end_tokens = grammar.end_tokens
+    if schema_of(options.get("response_format", {"type": "text"})) is not None:
+        settings = replace(settings, stop=())  # The answer ends with its JSON, and no sooner.
     prediction = encoder.prediction(options.get("prediction", ""))
-    return Order(prompt, method, settings, end_tokens, prediction, grammar, options.get("logprobs"))
+    constraint = None
+    if grammar := grammar or grammar_of(options):
+        constraint = grammar.constraint(models.compiler(end_tokens), defaults.free_from(prompt))
+        settings = replace(settings, constraints=[*settings.constraints, constraint])
+        end_tokens = constraint.end_tokens
+    alternatives = options.get("logprobs")
+    return Order(prompt, method, settings, end_tokens, prediction, constraint, alternatives)

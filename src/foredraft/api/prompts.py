@@ -1,13 +1,14 @@
 """From what a caller passes to token ids that fit the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from foredraft.core.constraints import Constraint
 from foredraft.core.contracts import Model, Source
 from foredraft.core.errors import InputError, shown
+from foredraft.hub.chat import ChatFormat
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tokenizer import Message, Tokenizer, Tools
 
@@ -20,6 +21,9 @@ class Encoded:
     continued: bool = False  # The answer continues this text, and does not start a turn of its own.
     source: Source | None = None
     constraints: Sequence[Constraint] = ()
+    # What ends a chat's turn, beside what the model's config names.
+    end_tokens: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -28,8 +32,15 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, model: Model, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        model: Model,
+        checkpoint: Checkpoint,
+        parse_special_tokens: bool = False,
+    ) -> None:
         self._tokenizer, self._model, self._checkpoint = tokenizer, model, checkpoint
+        self._chat, self._parse_special_tokens = ChatFormat(tokenizer), parse_special_tokens
         self._causal = checkpoint.kind == "text"
         self._limit = model.context if self._causal else checkpoint.source_limit
 
@@ -63,9 +74,11 @@ class Encoder:
                 )
         if not any(message["content"].strip() for message in messages):
             raise _empty()
-        text = self._tokenizer.render(messages, tools)
-        tokens = self._tokenizer.encode(text, self._limit, add_special_tokens=False)
-        return self._encoded(tokens, continued=False)
+        tokens = self._chat.encode(messages, tools, self._limit, self._parse_special_tokens)
+        encoded, end = self._encoded(tokens, continued=False), self._chat.turn_end
+        if isinstance(end, int) and end < self._model.vocabulary:
+            return replace(encoded, end_tokens=frozenset([end]))
+        return replace(encoded, stop=(end,)) if isinstance(end, str) else encoded
 
     def prediction(self, text: str) -> list[int]:
         context = self._model.context

@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from foredraft.api.admission import Admission, Load
 from foredraft.api.launcher import Launcher, Task
 from foredraft.api.orders import Order
 from foredraft.core.contracts import Job
 from foredraft.core.errors import ForedraftError
+from foredraft.core.pausing import Sliced, advanced
 from foredraft.core.results import Piece
 from foredraft.engine.loop import Engine
 
@@ -27,6 +29,8 @@ log = logging.getLogger("foredraft")
 class Ticket:
     def __init__(self, scheduler: "Scheduler", order: Order, listener: Listener) -> None:
         self.order, self.listener = order, listener
+        self.prefill_size: int | None = None  # As it was when the ticket was first considered.
+        self.starting: Sliced[Task] | None = None  # While its encoder is at work.
         self.task: Task | None = None
         self.sent = 0  # Pieces.
         self.ended = False
@@ -39,9 +43,11 @@ class Ticket:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, launcher: Launcher, max_batch: int) -> None:
+    def __init__(
+        self, engine: Engine, launcher: Launcher, admission: Admission, max_batch: int
+    ) -> None:
         self.max_batch = max_batch
-        self._engine, self._launcher = engine, launcher
+        self._engine, self._launcher, self._admission = engine, launcher, admission
         self._queue: deque[Ticket] = deque()
         self._started: list[Ticket] = []
         self._changed = threading.Condition()
@@ -131,6 +137,11 @@ class Scheduler:
         finally:
             self._let_go()
 
+    def wake(self) -> None:
+        """After a ticket's `paused` has turned false."""
+        with self._changed:
+            self._changed.notify_all()
+
     def tidy(self) -> None:
         """Free what ended requests hold: now, or else when the step under way is over."""
         with self._changed:
@@ -158,7 +169,10 @@ class Scheduler:
 
     def _step(self) -> None:
         self._admit()
-        due = {t.task.job: (t, t.task) for t in self._due()[: self.max_batch] if t.task}
+        tickets = self._due()[: self.max_batch]
+        for ticket in tickets:
+            self._go_on_starting(ticket)
+        due = {t.task.job: (t, t.task) for t in tickets if t.task and not t.ended}
         asides = {job: task.aside for job, (_, task) in due.items() if task.aside}
 
         def failed(job: Job, error: Exception) -> None:
@@ -166,16 +180,10 @@ class Scheduler:
 
         try:
             if due:
-                waiting = min(len(self._queue), self.max_batch - len(due))
+                waiting = min(len(self._queue), self.max_batch - len(tickets))
                 self._engine.step(list(due), asides, failed, waiting)
         except BaseException as error:  # Ctrl-C can leave any of them half way through a step.
-            cut = ForedraftError(
-                "The pass that this request shared was interrupted. Send it again."
-            )
-            for ticket, _ in due.values():
-                self._fail(ticket, error if isinstance(error, Exception) else cut)
-            if not isinstance(error, Exception):
-                raise
+            self._abandon([ticket for ticket, _ in due.values()], error)
         for ticket, task in due.values():
             if not ticket.ended and (pieces := task.answer.pieces[ticket.sent :]):
                 ticket.sent += len(pieces)
@@ -184,20 +192,41 @@ class Scheduler:
                 self._tell(ticket, pieces)
 
     def _admit(self) -> None:
-        while self._queue and len(due := self._due()) < self.max_batch:
-            ticket, running = self._queue[0], [each.task for each in due if each.task]
-            try:
-                if not ticket.ended:
-                    if running and not self._launcher.has_room(ticket.order, running):
-                        return
-                    ticket.task = self._launcher.start(ticket.order, running)
-                    self._started = [*self._started, ticket]
-            except Exception as error:
-                self._fail(ticket, error)
-            self._queue.popleft()
+        """In order of arrival, but a request that has to wait holds up none that need not."""
+        for ticket in self._queue.copy():
+            if len(due := self._due()) >= self.max_batch:
+                return
+            running = [each.task for each in due if each.task]
+            load = Load(running, [each.order.prompt for each in due if each.starting])
+            prompt = ticket.order.prompt
+            if ticket.prefill_size is None:
+                ticket.prefill_size = self._admission.prefill_size(prompt, load)
+            if ticket.ended or not self._admission.is_due(prompt, ticket.prefill_size, load):
+                continue
+            if not self._admission.has_memory(load):
+                return
+            ticket.starting = self._launcher.start(ticket.order, running)
+            self._started = [*self._started, ticket]
+            self._queue.remove(ticket)
+            self._go_on_starting(ticket)
+
+    def _go_on_starting(self, ticket: Ticket) -> None:
+        try:
+            if ticket.starting and not ticket.ended and (task := advanced(ticket.starting)):
+                ticket.starting, ticket.task = None, task
+        except BaseException as error:
+            self._abandon([ticket], error)
+
+    def _abandon(self, tickets: list[Ticket], error: BaseException) -> None:
+        """Fails them, and passes on an interruption."""
+        cut = ForedraftError("The pass that this request shared was interrupted. Send it again.")
+        for ticket in tickets:
+            self._fail(ticket, error if isinstance(error, Exception) else cut)
+        if not isinstance(error, Exception):
+            raise error
 
     def _retire(self, ticket: Ticket) -> None:
-        task, ticket.task, ticket.ended = ticket.task, None, True
+        task, ticket.task, ticket.starting, ticket.ended = ticket.task, None, None, True
         self._started = [each for each in self._started if each is not ticket]
         if task:
             self._launcher.release(task)

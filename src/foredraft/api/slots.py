@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foredraft.core.contracts import Cache, Copyable, Model, Source, rewind, shared_prefix
+from foredraft.core.contracts import Cache, Copyable, Model, Source, opening, rewind, shared_prefix
+from foredraft.core.pausing import Sliced
 from foredraft.drafters import FREE_DRAFTERS
 from foredraft.drafters.source import FreeSource
 
@@ -27,9 +28,7 @@ class Slot:
         return sum(cache.bytes for cache in caches if isinstance(cache, Copyable))
 
     def reads(self, source: Source | None) -> bool:
-        if source and self.source and source.tokens:
-            return source.tokens == self.source.tokens
-        return source is self.source
+        return same_source(self.source, source)
 
     def begin(self, text: list[int]) -> None:
         """Drafters keep what they learnt only for a prompt that holds all they learnt it from."""
@@ -55,7 +54,14 @@ class Slots:
         self.reusing = budget != 0
         self._model, self._budget = model, budget
 
-    def take(self, text: list[int], source: Source | None, busy: Sequence[Slot] = ()) -> Slot:
+    def reusable(self, text: list[int], source: Source | None, busy: Sequence[Slot]) -> int:
+        """How much of a text some slot holds or soon will. -1 if none has read its source."""
+        slots = [*self.idle, *(busy if self.reusing else ())]
+        return max((shared_prefix(s.text, text) for s in slots if s.reads(source)), default=-1)
+
+    def take(
+        self, text: list[int], source: Source | None, busy: Sequence[Slot] = ()
+    ) -> Sliced[Slot]:
         """A slot that holds as much as can be had of the text, short of its last token."""
         lenders = [slot for slot in busy if self.reusing and isinstance(slot.cache, Copyable)]
         shared = {
@@ -73,8 +79,8 @@ class Slots:
             self.idle = [
                 each for each in self.idle if not self._outsized(each) and not _heard(each)
             ]
-            del shared, slot
-            slot = Slot(self._model.open(source), source)
+            del shared, slot, lenders, busy
+            slot = Slot((yield from opening(self._model, source)), source)
         slot.begin(text)
         rewind(slot.cache, text)
         return slot
@@ -103,6 +109,10 @@ class Slots:
     def _used_up(self, slot: Slot, shared: int) -> bool:
         """Whether to take the slot itself. A copy leaves its text for a later turn."""
         return shared >= slot.prompt_length or _heard(slot) or self._outsized(slot)
+
+
+def same_source(one: Source | None, other: Source | None) -> bool:
+    return one.tokens == other.tokens if one and other and one.tokens else one is other
 
 
 def _heard(slot: Slot) -> bool:

@@ -52,6 +52,14 @@ class Shared:
             "--trust-remote-code", help="Run code that comes with a model.", rich_help_panel="Model"
         ),
     ] = False
+    parse_special_tokens: Annotated[
+        bool,
+        typer.Option(
+            "--parse-special-tokens",
+            help="Read special tokens in user and tool messages as tokens, not as text.",
+            rich_help_panel="Model",
+        ),
+    ] = False
     threads: Annotated[int | None, _model("Default: the cores this process may use.")] = None
     draft: Annotated[
         list[str] | None,

@@ -60,7 +60,14 @@ def bias(sequences: Sequence[tuple[Sequence[int], float]]) -> Constraint:
 
 
 def shift(amounts: Mapping[int, float]) -> Constraint:
-    return lambda scores, text: _add(scores, amounts)
+    tokens = np.array(sorted(amounts), np.int64)
+    values = np.array([amounts[token] for token in tokens.tolist()], np.float32)
+
+    def apply(scores: Logits, text: list[int]) -> None:
+        known = np.searchsorted(tokens, len(scores))
+        scores[beside(scores, tokens[:known])] += beside(scores, values[:known])
+
+    return apply
 
 
 def discourage(start: int, presence: float, frequency: float) -> Constraint:
@@ -68,14 +75,9 @@ def discourage(start: int, presence: float, frequency: float) -> Constraint:
 
     def apply(scores: Logits, text: list[int]) -> None:
         counts = Counter(text[start:])
-        _add(scores, {token: -presence - frequency * count for token, count in counts.items()})
+        shift({token: -presence - frequency * n for token, n in counts.items()})(scores, text)
 
     return apply
-
-
-def _add(scores: Logits, amounts: Mapping[int, float]) -> None:
-    if known := [token for token in amounts if token < len(scores)]:
-        scores[known] += beside(scores, np.array([amounts[token] for token in known], np.float32))
 
 
 def ban(scores: Logits, tokens: Collection[int]) -> None:

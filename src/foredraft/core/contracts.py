@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.core.draft import Budget, Draft, Logits, Verdict
+from foredraft.core.pausing import Sliced
 from foredraft.core.sampling import Sampler
 
 PREFILL_ROWS = 264  # Rows a pass, so that scratch memory stays small and Ctrl-C is heard.
+OVERTAKING = 4  # A prompt need not wait for one with this many times as much left to prefill.
 TOKEN_GROUP = 16  # A trimmed head scores tokens in groups of this many neighbours.
 
 # What a pass can check: a tree, one chain, or no guess at all, for state that cannot be undone.
@@ -88,6 +90,21 @@ class Model(Protocol):
         """Logits as [outputs, vocabulary]. Tokens outside `groups`, if given, may get -inf."""
 
 
+@runtime_checkable
+class SlicedEncoder(Protocol):
+    """A model whose encoder can pause, so that a long source holds up no other request."""
+
+    def opening(self, source: Source | None = None) -> Sliced[Cache]: ...
+
+
+@runtime_checkable
+class OnDevice(Protocol):
+    """A model whose caches may lie in other memory than the host's."""
+
+    def free_bytes(self) -> int | None:
+        """Of that memory. None if it is the host's."""
+
+
 class Drafter(Protocol):
     """Guesses for one request. It reads the request's text, which grows between steps."""
 
@@ -118,7 +135,10 @@ class Verifier(Protocol):
 
 
 class Job(Protocol):
-    """What the engine advances: one text, or a search over several."""
+    """What the engine advances: one text, or a search over several.
+
+    `extend` and `settle` may raise `NotReadyError`. The engine then calls again in later steps.
+    """
 
     @property
     def decoding(self) -> bool:
@@ -132,6 +152,13 @@ class Job(Protocol):
 
     def settle(self, logits: Logits, clock: Callable[[], float]) -> int:
         """Take the logits of its segments, and count the tokens that they gave."""
+
+
+def opening(model: Model, source: Source | None) -> Sliced[Cache]:
+    """`model.open`, in slices if the model can."""
+    if isinstance(model, SlicedEncoder):
+        return (yield from model.opening(source))
+    return model.open(source)
 
 
 def chain(cache: Cache, tokens: Sequence[int], outputs: int) -> Segment:

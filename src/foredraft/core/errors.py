@@ -1,5 +1,6 @@
 """Errors that name their cause and their cure."""
 
+import traceback
 from collections.abc import Collection
 
 
@@ -13,6 +14,20 @@ class InputError(ForedraftError, ValueError):
     def __init__(self, *message: object, option: str | None = None) -> None:
         super().__init__(*message)
         self.option = option  # The one at fault, if it is known.
+
+
+class GrammarError(InputError):
+    """A schema that llguidance cannot follow, from the start or from some token on."""
+
+    def __init__(self, reason: str, cure: str = "Mend or simplify it.") -> None:
+        super().__init__(reason, option="response_format")
+        self.reason, self.cure = reason, cure
+
+    def __str__(self) -> str:
+        return self.about("The schema of response_format")
+
+    def about(self, subject: str) -> str:
+        return f"{subject} cannot be followed: {self.reason}. {self.cure}"
 
 
 class ModelError(ForedraftError):
@@ -39,6 +54,11 @@ def shown(value: object) -> str:
 def gist(error: BaseException) -> str:
     """The start of a library's message, on one line."""
     return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+
+
+def whereabouts(error: BaseException) -> str:
+    """For a log: its type and place, without its message, which may quote a prompt."""
+    return f"{type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}"
 
 
 def require_one_of(option: str, value: object, valid: Collection[str]) -> None:

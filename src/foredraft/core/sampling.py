@@ -1,7 +1,8 @@
 """From logits to a token: penalty, constraints, temperature, filters and keyed randomness."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,6 +39,16 @@ class SeededDice:
     def __init__(self, sampling: Sampling) -> None:
         self._random = _stream(sampling, _DICE, 0)
 
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """So that a second try has the luck of the first, which keeps it unbiased."""
+        state = self._random.bit_generator.state
+        try:
+            yield
+        except Exception:
+            self._random.bit_generator.state = state
+            raise
+
     def chance(self, probability: float) -> bool:
         return self._random.random() < probability
 
@@ -72,6 +83,13 @@ class Sampler:
         self._noise: dict[int, Logits] = {}
         self._seen = np.zeros(vocabulary, bool)
         self._seen_length = 0
+
+    def swapping(self, old: Constraint, new: Constraint) -> "Sampler":
+        """One with another constraint in the place of one, and the same text and randomness."""
+        constraints = [new if each is old else each for each in self._constraints]
+        other = Sampler(self.sampling, self.text, self._vocabulary, constraints)
+        other.dice, other._noise = self.dice, self._noise
+        return other
 
     @property
     def greedy(self) -> bool:
@@ -121,7 +139,8 @@ class Sampler:
         """Gumbel noise times the temperature, for the token `depth` guesses after the text."""
         position = len(self.text) + depth
         if position not in self._noise:
-            self._noise = {at: kept for at, kept in self._noise.items() if at >= len(self.text)}
+            for passed in [at for at in self._noise if at < len(self.text)]:
+                del self._noise[passed]
             waits = _stream(self.sampling, _NOISE, position).standard_exponential(self._vocabulary)
             gumbel = -np.log(np.maximum(waits.astype(np.float32), np.float32(1e-30)))
             self._noise[position] = gumbel * np.float32(self.sampling.temperature)

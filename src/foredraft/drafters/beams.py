@@ -48,6 +48,17 @@ class BeamDrafter:
         self._depth = 0  # Of the running beams.
         self._unpaid = 0  # Steps since the free drafters last paid.
         self._free_name = "+".join(source.name for source in team.free)
+        if self._model and gamma:
+            self._model.schedule_prefill()
+
+    def prepare(self) -> bool:
+        """Does a slice of the draft model's long prefill. True if it is ready to propose."""
+        if not (model := self._model) or not model.prefilling:
+            return True
+        started = self._controller.clock()
+        ready = model.advance_prefill()
+        self.seconds[model.name] += self._controller.clock() - started
+        return ready
 
     def propose(self, beams: Beams, width: int, budget: Budget, target: Branches) -> list[Level]:
         model, sent, self._levels = self._model, list[Level](), []
@@ -114,6 +125,9 @@ class BeamDrafter:
                 or profit(standing, wider, seconds + reading / _HORIZON) > bar
             ):
                 model.record.credit = 0
+                if not self._branches and model.far_behind:
+                    model.schedule_prefill()
+                    return free if bar > 0 else None
                 self._score(model, beams)
                 level = Level(
                     model.name,

@@ -21,6 +21,8 @@ class ChainDrafter(TreeDrafter):
         self._gamma = gamma
         self._sampled: dict[tuple[ModelSource, Node], int] = {}
         self._names = {s.name for s in team.free} | {model.name for model in team.models}
+        for model in team.models if gamma else ():
+            model.schedule_prefill()
 
     def propose(self, budget: Budget) -> Draft:
         budget = replace(budget, depth=min(budget.depth, self._gamma or len(budget.floors)))

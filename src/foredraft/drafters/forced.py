@@ -2,7 +2,7 @@
 
 from foredraft.core.draft import Logits
 from foredraft.drafters.source import Node, Scene
-from foredraft.hub.grammar import Grammar
+from foredraft.grammar.constraints import DraftConstraint
 
 
 class Forced:
@@ -10,7 +10,7 @@ class Forced:
     trust = 2.0
     lasting = False
 
-    def __init__(self, grammar: Grammar) -> None:
+    def __init__(self, grammar: DraftConstraint) -> None:
         self._grammar = grammar
 
     def guess(self, scene: Scene, node: Node) -> dict[int, float]:

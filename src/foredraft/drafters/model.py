@@ -15,9 +15,11 @@ from foredraft.core.contracts import (
     Segment,
     Source,
     chain,
+    opening,
     rewind,
 )
 from foredraft.core.draft import Distribution, Logits
+from foredraft.core.pausing import Sliced, advanced
 from foredraft.core.scores import altered, top_k
 from foredraft.drafters.source import FreeSource, Node, Scene
 
@@ -68,6 +70,9 @@ class ModelSource:
         self.savings = 0.0  # Seconds put by for catching up with the text.
         self._slots: dict[Node, int] = {}  # Pending in the cache, in this step.
         self._logits: dict[Node, Logits] = {}
+        self.prefilling = False  # A long prefill is due, and takes a slice of each step.
+        self._encoding: Sliced[Cache] | None = None  # Its encoder's work, while that is under way,
+        self._encoding_seconds = 0.0  # and the time that it has taken so far.
         self._worked_ahead = False
         self._carried: list[tuple[list[int], Logits]] = []  # Pending from the last step.
         self._groups = set(range(_FREQUENT_TOKENS // TOKEN_GROUP))
@@ -89,6 +94,20 @@ class ModelSource:
         cached = self.cache.length if self.cache else 0
         return 0 if self._slots else len(self.scene.text) - 1 - cached
 
+    @property
+    def far_behind(self) -> bool:
+        """Whether catching up within one step would hold up the other requests."""
+        unread = len(source.tokens) if (source := self.scene.source) and not self.cache else 0
+        return max(self.lag(), unread) > PREFILL_ROWS
+
+    def schedule_prefill(self) -> None:
+        self.prefilling = self.far_behind and len(self.scene.text) <= self.model.context
+
+    def advance_prefill(self) -> bool:
+        """Does one slice of a scheduled prefill. True if none is left."""
+        self.prefilling = self.prefilling and not self._catch_up_slice()
+        return not self.prefilling
+
     def catch_up_seconds(self) -> float:
         reading = self.record.seconds(lag) if (lag := self.lag()) > _SHORT_BACKLOG else 0.0
         return reading + self._opening_seconds()
@@ -101,9 +120,13 @@ class ModelSource:
 
     def audition(self) -> None:
         """Test a model that has fallen behind on the end of the text, without catching up."""
+        if (source := self.scene.source) and len(source.tokens) > PREFILL_ROWS:
+            return  # Its encoder would hold up the other requests.
         *tokens, last = self.scene.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
         count = min(_AUDITION_GUESSES, len(tokens))
-        best, _ = top_k(self.run(chain(self._open(), tokens, count)), 1)
+        while (cache := self._open_slice()) is None:
+            pass
+        best, _ = top_k(self.run(chain(cache, tokens, count)), 1)
         hits = sum(b == [token] for b, token in zip(best, [*tokens, last][-count:], strict=True))
         if hits > self.skill.value * count:  # With so little context, a miss proves nothing.
             for _ in range(count):
@@ -127,13 +150,19 @@ class ModelSource:
 
     def _catch_up(self) -> Cache:
         """Read the text, but for a short backlog."""
+        while not self._catch_up_slice():
+            pass
+        assert self.cache is not None
+        return self.cache
+
+    def _catch_up_slice(self) -> bool:
         if self.cache is None:
-            self.cache = self._open()
-        while (lag := self.lag()) > _SHORT_BACKLOG:
+            self.cache = self._open_slice()
+        elif (lag := self.lag()) > _SHORT_BACKLOG:
             tokens = self.scene.text[self.cache.length :][: min(lag, PREFILL_ROWS)]
             self.run(chain(self.cache, tokens, 0))
             self.cache.commit(range(len(tokens)))
-        return self.cache
+        return self.cache is not None and self.lag() <= _SHORT_BACKLOG
 
     def read_all(self) -> Cache:
         """A cache that holds the whole text."""
@@ -192,14 +221,20 @@ class ModelSource:
         source = self.scene.source
         return self.record.opening_seconds(source.size) if source and not self.cache else 0.0
 
-    def _open(self) -> Cache:
+    def _open_slice(self) -> Cache | None:
+        """A new cache, once the last slice of its encoder has run."""
         if (source := self.scene.source) is None:
             return self.model.open()
-        if max(source.tokens, default=0) >= self.model.vocabulary:
-            source = Source(self._readable(list(source.tokens)))
+        if self._encoding is None:
+            if max(source.tokens, default=0) >= self.model.vocabulary:
+                source = Source(self._readable(list(source.tokens)))
+            self._encoding, self._encoding_seconds = opening(self.model, source), 0.0
         started = self.clock()
-        cache = self.model.open(source)
-        self.record.opening.add(self.clock() - started, source.size)
+        cache = advanced(self._encoding)
+        self._encoding_seconds += self.clock() - started
+        if cache is not None:
+            self.record.opening.add(self._encoding_seconds, source.size)
+            self._encoding = None
         return cache
 
     def _unscored(self, nodes: Iterable[Node]) -> list[Node]:

@@ -57,6 +57,15 @@ class TreeDrafter:
         self._born: float | None = self._clock()
         controller.expect_new_text()
 
+    def prepare(self) -> bool:
+        """Does a slice of a draft model's long prefill. True if it is ready to propose."""
+        for model in self._members.models:
+            if model.prefilling:
+                with self._timing(model.name):
+                    if not model.advance_prefill():
+                        return False
+        return True
+
     def propose(self, budget: Budget) -> Draft:
         # However sure the drafters are, they must earn their way to long branches.
         budget = replace(budget, depth=min(budget.depth, int(2 + 3 * self._recent)))
@@ -112,6 +121,8 @@ class TreeDrafter:
         return min(elapsed, 1.5 * self._cost.seconds(len(self._scene.text)))
 
     def _root(self) -> Node:
+        while not self.prepare():  # For a caller that has the engine to itself.
+            pass
         root = Node(self._scene.text[-1])
         for model in self._members.models:
             model.resume(root)
@@ -190,6 +201,8 @@ class TreeDrafter:
         """Those that earn most for their time come first."""
         options = []
         for model in models:
+            if model.prefilling:
+                continue
             if nodes := [
                 n for n in selection.nodes if n.depth < budget.depth and model.can_score(n)
             ]:
@@ -241,7 +254,9 @@ class TreeDrafter:
                 if model.savings >= catch_up:
                     model.savings -= catch_up
                     model.record.credit = 0
-                    return option
+                    model.schedule_prefill()
+                    if not model.prefilling:
+                        return option
         return None
 
     @contextmanager

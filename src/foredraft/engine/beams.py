@@ -13,6 +13,7 @@ import numpy as np
 
 from foredraft.core.contracts import Cache, Segment
 from foredraft.core.draft import Budget, Draft, Logits
+from foredraft.core.pausing import NotReadyError
 from foredraft.core.results import Logprob
 from foredraft.core.sampling import Sampler
 from foredraft.core.scores import log_softmax, logprob_of, top_k
@@ -54,6 +55,7 @@ class BeamSearch:
         self._credited: dict[Node, str] = {}  # and those that one has.
         self._nodes: list[Node] = []  # Of the pass under way,
         self._levels: list[Level] = []  # which holds these guesses.
+        self._steps = 0  # That the search has taken with its logits.
 
     def due(self, spare: int) -> int:
         if self.decoding:
@@ -64,6 +66,8 @@ class BeamSearch:
         if not self.decoding:
             self._nodes = [self._root]
             return [drafted(self._cache, self._sampler.text, rows, Draft())]
+        if self._drafter and not self._drafter.prepare():
+            raise NotReadyError
         self._branches.prune(list(self._running))
         self._nodes, self._levels = [n for n in self._running if n not in self._logits], []
         if self._drafter and isinstance(self._branches, Branches):
@@ -84,16 +88,18 @@ class BeamSearch:
             if not len(logits):
                 return 0
             self.decoding = True
-        self._logits.update(zip(self._nodes, logits, strict=True))
-        steps, tally = 0, self.answer.tally
+        if not self._steps:  # Or else it has had to wait for a grammar, and now goes on.
+            self._logits.update(zip(self._nodes, logits, strict=True))
+        tally = self.answer.tally
         while self._running and self._running.keys() <= self._logits.keys():
             self._advance()
             for node in self._running.keys() & self._guessed.keys():
                 self._credited[node] = self._guessed.pop(node)
                 tally.guessed(self._credited[node], 0, 1)
-            if steps < len(self._levels) and self._running:
-                tally.tried(steps, self._running.keys() <= self._logits.keys())
-            steps += 1
+            if self._steps < len(self._levels) and self._running:
+                tally.tried(self._steps, self._running.keys() <= self._logits.keys())
+            self._steps += 1
+        steps, self._steps = self._steps, 0
         tally.step(clock())
         if not self._running:
             self._conclude()

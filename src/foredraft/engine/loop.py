@@ -1,19 +1,32 @@
 """Every pass extends cached prefixes by small trees. Prefill and plain decoding are such trees."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Event
+from weakref import WeakKeyDictionary
 
 from foredraft.control.controller import Controller
-from foredraft.core.contracts import PREFILL_ROWS, Job, Model, Segment
+from foredraft.core.contracts import OVERTAKING, PREFILL_ROWS, Job, Model, Segment
 from foredraft.core.draft import Logits
+from foredraft.core.errors import whereabouts
+from foredraft.core.pausing import NotReadyError, waiting_at_most
 
 _PREFILL_BESIDE_STREAMS = 48  # Rows a pass, so that running texts keep moving.
+_ALL_ROWS = 1 << 30
+# For how long drafting, and then verifying, may wait for grammars. Beside other jobs it is the time
+# of a pass, or this if that is more.
+_PATIENCE_SECONDS, _PATIENCE_ALONE = 0.02, 0.5
+_IDLE_SECONDS = 0.002  # Between steps in which every job waits.
 
 Failed = Callable[[Job, Exception], None]
 Aside = Callable[[Event], None]  # Work for another thread, which stops soon after the event.
+
+
+log = logging.getLogger("foredraft")
 
 
 def _reraise(job: Job, error: Exception) -> None:
@@ -25,6 +38,9 @@ class Engine:
         self.model = model
         self.controller = controller
         self.pass_seconds = 0.0
+        self._last_pass = 0.0  # In seconds.
+        # Jobs that have had their pass, and wait for a grammar to verify it.
+        self._unsettled: WeakKeyDictionary[Job, Logits] = WeakKeyDictionary()
 
     def step(
         self,
@@ -39,45 +55,68 @@ class Engine:
         """
         clock = self.controller.clock
         started = clock()
-        due = _share_rows(jobs)
-        rows = sum(due.values())
-        needed = waiting + sum(due[job] if job.decoding else 1 for job in jobs)
-        rivals = sum(job.decoding for job in due)
-        decoding, alone = rivals == len(due), len(jobs) + waiting == 1
-        segments: dict[Job, Sequence[Segment]] = {}
-        for job in due:
-            with _guarding(job, failed):
-                plan = partial(self.controller.plan, rows, needed, rivals=rivals, alone=alone)
-                segments[job] = job.extend(due[job], plan)
-                rows += sum(len(segment.tokens) for segment in segments[job]) - due[job]
-            rivals -= job.decoding
+        unsettled = {job: self._unsettled.pop(job) for job in jobs if job in self._unsettled}
+        ready = [job for job in jobs if job not in unsettled]
+        due = _share_rows(ready)
+        needed = waiting + sum(due[job] if job.decoding else 1 for job in ready)
+        decoding, alone = all(job.decoding for job in due), len(jobs) + waiting == 1
+        patience = _PATIENCE_ALONE if alone else max(self._last_pass, _PATIENCE_SECONDS)
+        with waiting_at_most(patience):
+            segments = self._extend(due, needed, alone, failed)
 
         drafted = clock()
         with _meanwhile({job: asides[job] for job in segments if job in asides}, failed):
             logits = self._forward(segments, failed)
-        self.pass_seconds += clock() - drafted
+        self._last_pass = clock() - drafted
+        self.pass_seconds += self._last_pass
         tokens = 0
-        for job, own in logits.items():
-            with _guarding(job, failed):
-                tokens += job.settle(own, clock)
+        with waiting_at_most(patience):
+            for job, own in (logits | unsettled).items():
+                with _guarding(job, failed):
+                    try:
+                        tokens += job.settle(own, clock)
+                    except NotReadyError:
+                        self._unsettled[job] = own
 
         finished = clock()
-        if len(logits) == len(due) > 0:
+        if len(logits) == len(due) > 0 and not any(job in self._unsettled for job in due):
+            rows = sum(len(segment.tokens) for own in segments.values() for segment in own)
             self.controller.cost.record(rows, finished - drafted)
             if decoding:
                 self.controller.record_step(tokens, finished - started)
+        elif not (due or tokens):
+            time.sleep(_IDLE_SECONDS)
+
+    def _extend(
+        self, due: Mapping[Job, int], needed: int, alone: bool, failed: Failed
+    ) -> dict[Job, Sequence[Segment]]:
+        rows, rivals = sum(due.values()), sum(job.decoding for job in due)
+        segments: dict[Job, Sequence[Segment]] = {}
+        for job in due:
+            with _guarding(job, failed), suppress(NotReadyError):
+                plan = partial(self.controller.plan, rows, needed, rivals=rivals, alone=alone)
+                segments[job] = job.extend(due[job], plan)
+            rows += sum(len(segment.tokens) for segment in segments.get(job, ())) - due[job]
+            rivals -= job.decoding
+        return segments
 
     def _forward(
         self, segments: Mapping[Job, Sequence[Segment]], failed: Failed
     ) -> dict[Job, Logits]:
         logits: dict[Job, Logits] = {}
         if len(segments) > 1:
-            with suppress(Exception):  # Each then goes alone, which shows whose fault it is.
+            try:
                 joined = self.model.forward([each for own in segments.values() for each in own])
                 for job, own in segments.items():
                     outputs = sum(segment.outputs for segment in own)
                     logits[job], joined = joined[:outputs], joined[outputs:]
                 return logits
+            except Exception as error:  # Each then goes alone, which shows whose fault it is.
+                log.warning(
+                    "A pass for %d requests is repeated for each alone, since it failed with %s",
+                    len(segments),
+                    whereabouts(error),
+                )
         for job, own in segments.items():
             with _guarding(job, failed):
                 logits[job] = self.model.forward(own)
@@ -85,13 +124,21 @@ class Engine:
 
 
 def _share_rows(jobs: Sequence[Job]) -> dict[Job, int]:
-    """Prompts queue for the prefill rows."""
-    due, spare = {}, _PREFILL_BESIDE_STREAMS if any(job.decoding for job in jobs) else PREFILL_ROWS
-    for job in jobs:
-        if rows := job.due(spare):
-            due[job] = rows
-            spare -= 0 if job.decoding else rows
-    return due
+    """Prompts queue for the prefill rows. Far shorter ones than the oldest go ahead, with half."""
+    spare = _PREFILL_BESIDE_STREAMS if any(job.decoding for job in jobs) else PREFILL_ROWS
+    due = {job: job.due(0) for job in jobs if job.decoding}
+    if left := {job: job.due(_ALL_ROWS) for job in jobs if not job.decoding}:
+        oldest = next(iter(left.values()))
+        shorter = [job for job in left if OVERTAKING * left[job] <= oldest]
+        half = spare // 2
+        for job in sorted(shorter, key=left.__getitem__):
+            due[job] = job.due(half)
+            half, spare = half - due[job], spare - due[job]
+        for job in left:
+            spare += due.get(job, 0)
+            due[job] = job.due(spare)
+            spare -= due[job]
+    return {job: due[job] for job in jobs if due[job]}
 
 
 @contextmanager

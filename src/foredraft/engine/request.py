@@ -1,12 +1,15 @@
 """One text being written."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from foredraft.core.contracts import Cache, Segment, TimedDrafter, Verifier
 from foredraft.core.draft import ROOT, Budget, Draft, Logits, Verdict
+from foredraft.core.errors import GrammarError
+from foredraft.core.pausing import NotReadyError
 from foredraft.core.results import Origin
-from foredraft.core.sampling import Sampler
+from foredraft.core.sampling import Sampler, SeededDice
 from foredraft.core.scores import logprob_of
 from foredraft.engine.answer import Answer
 
@@ -18,6 +21,9 @@ class Request:
     drafter: TimedDrafter | None
     verifier: Verifier
     answer: Answer
+    # Does a slice of what the drafter must do before it can propose, and says if that is all.
+    prepare_drafter: Callable[[], bool] = lambda: True
+    _drafting: bool = True
     _draft: Draft = field(default_factory=Draft)  # Of the pass under way,
     _fed: int = 0  # in which it follows this many tokens of the text.
 
@@ -36,7 +42,9 @@ class Request:
         depth = self.answer.max_length - len(self.text) - 1
         self._draft, self._fed = Draft(), rows
         # Nothing delays the first token, and the last needs no guess.
-        if self.drafter and self.decoding and depth:
+        if self.drafter and self._drafting and self.decoding and depth:
+            if not self.prepare_drafter():
+                raise NotReadyError
             self._draft = self.drafter.propose(plan(depth)).within(depth)
             self.cache.commit([])  # Drops what a self-draft left pending.
         return [drafted(self.cache, self.text, rows, self._draft)]
@@ -45,11 +53,25 @@ class Request:
         if not len(logits):
             self.cache.commit(range(self._fed))
             return 0
-        verdict = self.verifier.verify(self._draft, logits, self.sampler)
+        try:
+            verdict = self._verify(logits)
+        except GrammarError:
+            if not self._draft.guesses:
+                raise
+            # It may have failed at a draft token that plain decoding never comes to.
+            self._draft, self._drafting = Draft(), False
+            verdict = self._verify(logits)
+        logits = logits[: 1 + len(self._draft.guesses)]
         self.cache.commit([*range(self._fed), *(self._fed + node for node in verdict.path)])
-        if self.drafter:
+        if self.drafter and self._drafting:
             self.drafter.observe(self._draft, verdict, logits)
         return self._emit(self._draft, verdict, logits, clock())
+
+    def _verify(self, logits: Logits) -> Verdict:
+        dice = self.sampler.dice
+        with dice.undone_on_error() if isinstance(dice, SeededDice) else nullcontext():
+            rows = logits[: 1 + len(self._draft.guesses)]
+            return self.verifier.verify(self._draft, rows, self.sampler)
 
     def _emit(self, draft: Draft, verdict: Verdict, logits: Logits, now: float) -> int:
         """A step's tokens as far as the first reason to stop. It counts them."""

@@ -1,13 +1,14 @@
 """Text to tokens and back, through transformers."""
 
-from collections.abc import Collection, Mapping, Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llguidance import LLTokenizer
 
-from foredraft.core.errors import InputError, ModelError, gist
+from foredraft.core.errors import GrammarError, InputError, ModelError, gist
 
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -16,7 +17,6 @@ Tools = Sequence[Mapping[str, Any]] | None
 class Tokenizer:
     def __init__(self, inner: Any, name: str) -> None:
         self._inner, self._name = inner, name
-        self._tries: dict[tuple[int, tuple[int, ...]], LLTokenizer] = {}
 
     @classmethod
     def load(cls, folder: Path, name: str, trust_remote_code: bool = False) -> "Tokenizer":
@@ -47,6 +47,19 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._inner.chat_template)
 
+    @property
+    def templates(self) -> list[str]:
+        """A model may have several, such as one for tools."""
+        known = self._inner.chat_template or {}
+        return list(known.values()) if isinstance(known, Mapping) else [known]
+
+    @cached_property
+    def added_tokens(self) -> dict[int, tuple[str, bool]]:
+        """Those that are matched in a text as a whole: the text of each, and if it is special."""
+        named = set(self._inner.all_special_ids)
+        added = self._inner.added_tokens_decoder.items()
+        return {token: (each.content, each.special or token in named) for token, each in added}
+
     @cached_property
     def takes_tools(self) -> bool:
         """Whether its chat template shows tools to the model."""
@@ -62,7 +75,13 @@ class Tokenizer:
         except InputError:
             return False
 
-    def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
         """A conversation as the model's prompt, special tokens included."""
         if not self.has_chat_template:
             raise InputError(
@@ -72,7 +91,11 @@ class Tokenizer:
         try:
             return str(
                 self._inner.apply_chat_template(
-                    list(messages), tools=tools or None, tokenize=False, add_generation_prompt=True
+                    list(messages),
+                    tools=tools or None,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    **variables,
                 )
             )
         except Exception as error:
@@ -106,29 +129,34 @@ class Tokenizer:
             self._inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    def trie(self, vocabulary: int = 0, end_tokens: Collection[int] = ()) -> LLTokenizer:
-        """The tokens as llguidance needs them, padded to a model's vocabulary."""
-        from llguidance.hf import from_tokenizer
-
-        if (key := (vocabulary, tuple(sorted(end_tokens)))) not in self._tries:
-            size = max(vocabulary, max(self.vocabulary.values()) + 1)
-            try:
-                self._tries[key] = from_tokenizer(self._inner, size, list(key[1]) or None)
-            except ValueError as error:
-                raise InputError(
-                    f"llguidance cannot read the tokenizer of {self._name}: {gist(error)}. Leave "
-                    "response_format out, or pick another model.",
-                    option="response_format",
-                ) from error
-        return self._tries[key]
+    def as_json(self) -> str:
+        """Its tokenizer.json, with the tokens that were added since, as llguidance reads it."""
+        if not hasattr(self._inner, "backend_tokenizer"):
+            raise GrammarError(
+                f"{self._name} has no tokenizer.json", cure="Leave it out, or pick another model."
+            )
+        backend = copy.copy(self._inner.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        return str(backend.to_str())
 
     def token_bytes(self, token: int) -> bytes:
         """Exactly, even for a part of a character."""
-        try:
-            trie = self.trie()
-        except InputError:
+        if (trie := self._trie) is None:
             return self.spelling([token]).encode()
         return trie.decode_bytes([token]).removeprefix(b"\xff") if token < trie.vocab_size else b""
+
+    @cached_property
+    def size(self) -> int:
+        """One more than its largest id."""
+        return max(self.vocabulary.values()) + 1
+
+    @cached_property
+    def _trie(self) -> LLTokenizer | None:
+        try:
+            return LLTokenizer(self.as_json(), self.size, self.end_token)
+        except ValueError:
+            return None
 
     def spelling(self, tokens: Sequence[int]) -> str:
         """What the tokens add to a text. By themselves they might lose a leading space."""
@@ -137,7 +165,7 @@ class Tokenizer:
 
     def pieces(self) -> list[str]:
         """The spelling of each token. It is empty for special ones and for parts of characters."""
-        pieces = (self.spelling([token]) for token in range(max(self.vocabulary.values()) + 1))
+        pieces = (self.spelling([token]) for token in range(self.size))
         return ["" if "\ufffd" in piece else piece for piece in pieces]
 
     @cached_property

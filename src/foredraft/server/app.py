@@ -6,12 +6,13 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 
-from anyio import CapacityLimiter
+from anyio import CapacityLimiter, to_thread
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
+from foredraft.server import limits
 from foredraft.server.choices import ChatChoice, Choice, TextChoice
 from foredraft.server.errors import Refusal
 from foredraft.server.gate import Gate, Seats
@@ -47,6 +48,8 @@ class Service:
         self._policy, self._started = policy, int(time.time())
         # Recordings get threads of their own, or a crowd of them would hold up every prompt.
         self._listeners = CapacityLimiter(policy.max_batch)
+        # So do grammars, which also bounds the memory that compiling them takes.
+        self._compilers = CapacityLimiter(limits.COMPILATIONS)
 
     def app(self, exposed: CollectorRegistry | None = None) -> FastAPI:
         """`exposed` is what /metrics shows, if that is more than this process's figures."""
@@ -96,7 +99,11 @@ class Service:
             body = b"".join([chunk async for chunk in request.stream()])
             arrived = time.perf_counter()
             job = await run_in_threadpool(prepare, body, self.models)
-            return await Reply(job, kind, request.scope["visit"], self.metrics, arrived).response()
+            visit = request.scope["visit"]
+            visit.seat(len(job.prompts) * job.asked.n)
+            threads = self._compilers if job.has_grammar else None
+            orders = await to_thread.run_sync(job.orders, limiter=threads)
+            return await Reply(job, orders, kind, visit, self.metrics, arrived).response()
 
         return generate
 

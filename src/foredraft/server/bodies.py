@@ -23,15 +23,15 @@ def parsed(body: bytes, shape: type[Shape]) -> Shape:
     return validated(fields, shape)
 
 
-def sound_json(text: bytes | str, path: Path = ()) -> Any:
+def sound_json(text: bytes | str) -> Any:
     """Python's parser lets through NaN, infinities and lone surrogates, so their place is known."""
     try:
         value = json.loads(text)
     except RecursionError:
-        raise _too_deep(path) from None
+        raise _too_deep(()) from None
     except ValueError as error:
-        raise _refusal(path, f"is not valid JSON in UTF-8: {gist(error)}.") from None
-    _inspect(value, path, count(1))
+        raise _refusal((), f"is not valid JSON in UTF-8: {gist(error)}.") from None
+    _inspect(value, (), count(1))
     return value
 
 

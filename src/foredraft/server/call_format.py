@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.core.errors import InputError
+from foredraft.hub.chat import MARKER
 from foredraft.hub.tokenizer import Tokenizer
-
-MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # Such as <tool_call> or [TOOL_CALLS].
 
 _NAME, _ID, _SAID = "probe_function", "probe0001", "@probe@"
 _ARGUMENTS = {"probe_key": "probe_value"}

@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from foredraft.server.call_format import MARKER, CallFormat
+from foredraft.grammar.schemas import with_exact_numbers
+from foredraft.hub.chat import MARKER
+from foredraft.server.call_format import CallFormat
 from foredraft.server.shapes import Function
 
 ANY_TEXT = "/(?s:.*)/"
@@ -41,6 +43,10 @@ def calls_or_text(form: CallFormat, functions: Sequence[Function], several: bool
     return f"start: {start}\n{_calls(form, functions, several)}"
 
 
+def arguments_only(function: Function) -> str:
+    return f"start: {_arguments(function)}"
+
+
 def _calls(form: CallFormat, functions: Sequence[Function], several: bool) -> str:
     more = f"({_fixed(form, form.separator)} call)*" if several and form.separator else ""
     choices = " | ".join(_call(form, function) for function in functions)
@@ -48,15 +54,19 @@ def _calls(form: CallFormat, functions: Sequence[Function], several: bool) -> st
 
 
 def _call(form: CallFormat, function: Function) -> str:
-    """Spaced as templates write it. Unless it is strict, unknown keywords are passed over."""
     head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{form.key}": '
+    return f'{json.dumps(head, ensure_ascii=False)} {_arguments(function)} "}}"'
+
+
+def _arguments(function: Function) -> str:
+    """Spaced as templates write them. Unless it is strict, unknown keywords are passed over."""
     schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
-    arguments = _json(schema, item_separator=", ", key_separator=": ", lenient=not function.strict)
-    return f'{json.dumps(head, ensure_ascii=False)} {arguments} "}}"'
+    return _json(schema, item_separator=", ", key_separator=": ", lenient=not function.strict)
 
 
 def _json(schema: Mapping[str, Any], **style: Any) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False, **style}})
+    options = {"x-guidance": {"whitespace_flexible": False, **style}}
+    return "%json " + json.dumps(with_exact_numbers(schema) | options)
 
 
 def _fixed(form: CallFormat, text: str) -> str:

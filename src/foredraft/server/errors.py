@@ -1,14 +1,13 @@
 """Errors in OpenAI's shape."""
 
 import logging
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from starlette.responses import Response
 
-from foredraft.core.errors import InputError
+from foredraft.core.errors import InputError, whereabouts
 from foredraft.server.wire import json_response
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -61,6 +60,5 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, MemoryError):
         log.error("Memory ran out during a request. Lower --max-batch or --prefix-cache-mb.")
         return Refusal(503, "The server ran out of memory. Try again, or send less text.")
-    where = "".join(traceback.format_tb(error.__traceback__))
-    log.error("A request failed with %s:\n%s", type(error).__name__, where)
+    log.error("A request failed with %s", whereabouts(error))
     return Refusal(500, "The server failed on this request. Its log says where.")

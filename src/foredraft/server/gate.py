@@ -105,6 +105,7 @@ class _Line:
         self._receive, self._send, self._limit = receive, send, limit
         self._visit, self._request = visit, request
         self._received, self._body_read = 0, anyio.Event()
+        self._body_due = anyio.current_time() + limits.STALL_SECONDS
         self.status: int | None = None
 
     async def watch(self) -> None:
@@ -115,11 +116,12 @@ class _Line:
     async def receive(self) -> Message:
         if self._body_read.is_set():
             await anyio.sleep_forever()
+        allowed = self._body_due + self._received / limits.BODY_BYTES_A_SECOND
         try:
-            with anyio.fail_after(limits.STALL_SECONDS):
+            with anyio.fail_after(min(limits.STALL_SECONDS, allowed - anyio.current_time())):
                 message = await self._receive()
         except TimeoutError:
-            raise Refusal(408, "The request's body stopped coming. Send it again.") from None
+            raise Refusal(408, "The request's body comes too slowly. Send it again.") from None
         if message["type"] == "http.disconnect":
             await self._hang_up()
         self._received += len(message.get("body", b""))

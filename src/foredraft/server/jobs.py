@@ -1,16 +1,18 @@
 """From a request to the engine's orders. Tokenizing and grammars are slow: call it in a thread."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft.api.options import checked
-from foredraft.api.orders import Order
+from foredraft.api.orders import Order, grammar_of
 from foredraft.api.prompts import Encoded
+from foredraft.api.response_format import schema_of
 from foredraft.core.errors import shown
 from foredraft.server import limits
 from foredraft.server.bodies import parsed, sound_json
-from foredraft.server.errors import blaming, invalid
+from foredraft.server.errors import Refusal, blaming, invalid
 from foredraft.server.models import Served, chosen
 from foredraft.server.shapes import Chat, Completion, Generation, Message, text_of
 from foredraft.server.tools import Toolbox, call_format, toolbox
@@ -25,10 +27,38 @@ _FORMATS = ("text", "json_object", "json_schema")
 
 @dataclass(frozen=True)
 class Job:
+    """A request that has been checked and tokenized. Its grammar is still to be compiled."""
+
     asked: Generation
     model: Served
-    orders: list[Order]  # The n answers of the first prompt, then those of the next.
+    prompts: list[Encoded]
+    options: Json
     tools: Toolbox | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        if self.tools:
+            return self.tools.write_grammar is not None
+        return schema_of(self.options.get("response_format", {"type": "text"})) is not None
+
+    def orders(self) -> list[Order]:
+        """The n answers of the first prompt, then those of the next."""
+        runner, tools = self.model.runner, self.tools
+        with blaming("messages" if isinstance(self.asked, Chat) else "prompt"):
+            if tools:
+                ends = runner.defaults.end_tokens(self.prompts[0])
+                grammar = tools.grammar(runner.models.compiler(ends))
+            else:
+                grammar = grammar_of(self.options)
+            orders = [
+                runner.order(prompt, self.options, choice, grammar)
+                for prompt in self.prompts
+                for choice in range(self.asked.n)
+            ]
+        return [
+            replace(order, stop_guard=tools.guard()) if tools and order.settings.stop else order
+            for order in orders
+        ]
 
 
 def chat_job(body: bytes, models: Sequence[Served]) -> Job:
@@ -40,12 +70,12 @@ def chat_job(body: bytes, models: Sequence[Served]) -> Job:
     elif chat.top_logprobs:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     tools = toolbox(chat, model, options.get("response_format"))
-    if grammar := tools.grammar if tools else None:
+    if tools and tools.forced:
         options.pop("response_format", None)
     messages = [_message(message, at, model) for at, message in enumerate(chat.messages)]
     with blaming("messages"):
         prompt = model.runner.encoder.conversation(messages, tools.offered if tools else None)
-    return Job(chat, model, _orders(chat, model, prompt, options, grammar), tools)
+    return Job(chat, model, [prompt], options, tools)
 
 
 def completion_job(body: bytes, models: Sequence[Served]) -> Job:
@@ -57,20 +87,11 @@ def completion_job(body: bytes, models: Sequence[Served]) -> Job:
     prompts = given if several else [given]
     if len(prompts) * asked.n > limits.ANSWERS:
         raise invalid("prompt", f"Prompts times n may be at most {limits.ANSWERS}. Send fewer.")
-    orders = []
+    encoded = []
     for at, prompt in enumerate(prompts):
         with blaming(f"prompt[{at}]" if several else "prompt"):
-            encoded = model.runner.encoder.prompt(prompt, raw=True)
-        orders += _orders(asked, model, encoded, options)
-    return Job(asked, model, orders)
-
-
-def _orders(
-    asked: Generation, model: Served, prompt: Encoded, options: Json, grammar: str | None = None
-) -> list[Order]:
-    field = "tools" if grammar else "messages" if isinstance(asked, Chat) else "prompt"
-    with blaming(field, {"response_format": "tools"} if grammar else None):
-        return [model.runner.order(prompt, options, choice, grammar) for choice in range(asked.n)]
+            encoded.append(model.runner.encoder.prompt(prompt, raw=True))
+    return Job(asked, model, encoded, options)
 
 
 def _options(asked: Generation, model: Served) -> Json:
@@ -114,12 +135,19 @@ def _message(message: Message, at: int, model: Served) -> Json:
     turn["content"] = text_of(message.content)
     if message.tool_calls:
         calls = [call.model_dump() for call in message.tool_calls]
-        for index, function in enumerate(call["function"] for call in calls):
-            path = ("messages", at, "tool_calls", index, "function", "arguments")
-            function["arguments"] = sound_json(function["arguments"] or "{}", path)
+        for function in (call["function"] for call in calls):
+            function["arguments"] = _arguments(function["arguments"])
         form = call_format(model, f"messages[{at}].tool_calls")
         if form.templated:
             turn["tool_calls"] = calls
         else:
             turn["content"] += form.written(calls)
     return turn
+
+
+def _arguments(text: str) -> Json:
+    """Of an earlier call. A client cannot mend what a model wrote, and templates want an object."""
+    with suppress(Refusal):
+        if isinstance(arguments := sound_json(text or "{}"), dict):
+            return arguments
+    return {"malformed_arguments": text}

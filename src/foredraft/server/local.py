@@ -1,16 +1,45 @@
 """Serves from this process."""
 
+import asyncio
 import logging
 import signal
 import socket
+import time
 from ipaddress import ip_address
 
 import uvicorn
 
 from foredraft.core.errors import InputError, gist, shown
+from foredraft.server import limits
 from foredraft.server.app import Service
 
+_WATCH_SECONDS = 0.25
+
 log = logging.getLogger("foredraft")
+
+
+class Server(uvicorn.Server):
+    """uvicorn closes a connection only once all its bytes are sent, which may be never."""
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watch = asyncio.create_task(self._drop_stalled_clients())
+        try:
+            await super().serve(sockets)
+        finally:
+            watch.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # How many bytes, and since when.
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            now, before, unsent = time.monotonic(), unsent, {}
+            limit = limits.SHUTDOWN_STALL_SECONDS if self.should_exit else limits.STALL_SECONDS
+            for transport in [each.transport for each in self.server_state.connections]:
+                if size := transport.get_write_buffer_size():
+                    known, since = before.get(transport, (0, now))
+                    unsent[transport] = size, since = size, since if size == known else now
+                    if now - since > limit:
+                        transport.abort()
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -47,7 +76,7 @@ def run(service: Service, listener: socket.socket, keyed: bool) -> None:
         server_header=False,
         timeout_keep_alive=75,  # Longer than clients and balancers keep an idle connection.
     )
-    server = uvicorn.Server(config)
+    server = Server(config)
     # uvicorn raises the signal again once it is done, which would make a clean exit look killed.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     listener.listen(config.backlog)

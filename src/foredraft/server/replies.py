@@ -10,7 +10,10 @@ from functools import partial
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
+from foredraft.api.orders import Order
+from foredraft.core.errors import GrammarError
 from foredraft.core.results import Piece, Stats
+from foredraft.server import limits
 from foredraft.server.choices import Choice
 from foredraft.server.errors import as_refusal
 from foredraft.server.gate import Visit
@@ -23,11 +26,18 @@ Event = list[Piece] | Exception
 
 class Reply:
     def __init__(
-        self, job: Job, kind: type[Choice], visit: Visit, metrics: Metrics, arrived: float
+        self,
+        job: Job,
+        orders: Sequence[Order],
+        kind: type[Choice],
+        visit: Visit,
+        metrics: Metrics,
+        arrived: float,
     ) -> None:
-        self._job, self._visit = job, visit
-        self._choices = [kind(job, index) for index in range(len(job.orders))]
-        self._meters = [Meter(metrics, arrived) for _ in job.orders]
+        self._job, self._orders, self._visit = job, orders, visit
+        self._choices = [kind(job, index) for index in range(len(orders))]
+        self._meters = [Meter(metrics, arrived) for _ in orders]
+        self._answers: list[list[Piece]] = [[] for _ in orders]
         self._stats: dict[int, Stats] = {}
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._head = {
@@ -38,30 +48,36 @@ class Reply:
         }
 
     async def response(self) -> Response:
-        self._visit.seat(len(self._job.orders))
         listener = partial(_relay, asyncio.get_running_loop(), self._events)
-        for index, order in enumerate(self._job.orders):
+        for index, order in enumerate(self._orders):
             ticket = self._job.model.runner.scheduler.submit(order, partial(listener, index))
+            ticket.paused = partial(_backed_up, self._events)
             self._visit.callback(ticket.cancel)
         if self._job.asked.stream:
             return event_stream(self._chunks(), self._visit, "data: [DONE]\n\n")
-        answers: list[list[Piece]] = [[] for _ in self._choices]
-        async for index, pieces in self._steps():
-            answers[index] += pieces
-        return await run_in_threadpool(self._whole, answers)
+        async for _ in self._steps():
+            pass
+        return await run_in_threadpool(self._whole)
 
     async def _steps(self) -> AsyncIterator[tuple[int, list[Piece]]]:
         while len(self._stats) < len(self._choices):
             index, pieces = await self._events.get()
+            if self._events.qsize() == limits.UNSENT_STEPS - 1:
+                self._job.model.runner.scheduler.wake()
+            if isinstance(pieces, GrammarError) and self._job.tools:
+                said = "".join(piece.text for piece in self._answers[index])
+                raise self._job.tools.blame(pieces, said)
             if isinstance(pieces, Exception):
                 raise pieces
+            self._answers[index] += pieces
             self._meters[index].step(pieces)
             if result := pieces[-1].result:
                 self._stats[index] = result.stats
             yield index, pieces
 
-    def _whole(self, answers: Sequence[list[Piece]]) -> Response:
-        choices = [each.write(pieces) for each, pieces in zip(self._choices, answers, strict=True)]
+    def _whole(self) -> Response:
+        answers = zip(self._choices, self._answers, strict=True)
+        choices = [choice.write(pieces) for choice, pieces in answers]
         return json_response({**self._head, "choices": choices, "usage": self._usage()})
 
     async def _chunks(self) -> AsyncIterator[Json]:
@@ -108,6 +124,10 @@ def event_stream(bodies: AsyncIterator[Json], visit: Visit, ending: str = "") ->
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The second is for nginx.
     return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+
+
+def _backed_up(events: asyncio.Queue[tuple[int, Event]]) -> bool:
+    return events.qsize() >= limits.UNSENT_STEPS
 
 
 def _relay(

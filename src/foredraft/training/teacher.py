@@ -30,8 +30,6 @@ class Teacher:
         self._options = checked({**recipe.options, "draft": "none"})
         checkpoint = self._runner.models.checkpoint
         written = checkpoint.generation_config
-        ends = written.get("eos_token_id", getattr(checkpoint.config, "eos_token_id", None))
-        self._ends = frozenset([ends] if isinstance(ends, int) else ends or ())
         default = written.get("temperature", 1.0) if written.get("do_sample") else 0.0
         self.temperature: float = self._options.get("temperature", default)
 
@@ -51,7 +49,8 @@ class Teacher:
 
     def terms(self, prompt: Encoded, turn: int) -> Terms:
         most = min(self._options["max_tokens"], self._model.context - len(prompt.tokens))
-        return Terms(most, self._ends, self._model.vocabulary, self.temperature, self._seed(turn))
+        ends = self._runner.defaults.end_tokens(prompt)
+        return Terms(most, ends, self._model.vocabulary, self.temperature, self._seed(turn))
 
     def answer(self, prompts: Sequence[Encoded], turn: int) -> list[Lesson]:
         """The distributions are noted as the tokens are drawn, which saves a second pass."""

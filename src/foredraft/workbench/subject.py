@@ -126,7 +126,7 @@ class Subject:
 
     @property
     def beams(self) -> int:
-        return self.llm._runner._defaults.beams(self.options, self._method.verify)
+        return self.llm._runner.defaults.beams(self.options, self._method.verify)
 
     @property
     def description(self) -> str:

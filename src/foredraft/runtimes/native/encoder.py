@@ -1,4 +1,4 @@
-"""Runs an encoder over a whole source."""
+"""Runs an encoder over a whole source, in slices."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from foredraft import _native
 from foredraft.core.contracts import Source
+from foredraft.core.pausing import SLICE_SECONDS, Sliced
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.graph import Unfolding
 
@@ -29,12 +30,12 @@ class Encoder:
     def add(self, program: _native.Program, unfolding: Unfolding | None) -> None:
         self._stages.append((program, unfolding))
 
-    def encode(self, source: Source) -> Rows:
+    def encode(self, source: Source) -> Sliced[Rows]:
         if self not in source.memo:
-            source.memo[self] = self.run(source, brief=self._draft)
+            source.memo[self] = yield from self.run(source, brief=self._draft)
         return np.asarray(source.memo[self])
 
-    def run(self, source: Source, brief: bool) -> Reading:
+    def run(self, source: Source, brief: bool) -> Sliced[Reading]:
         """Through the stages that it has so far."""
         reading: Reading = source.tokens
         if source.samples is not None:
@@ -42,8 +43,8 @@ class Encoder:
             reading = self._checkpoint.features(source).T[: heard if brief else None]
         for program, unfolding in self._stages:
             tokens, rows = unfolded(reading, unfolding)
-            segment = whole(program.new_cache(_native.Format.f32), tokens, outputs=True)
-            reading = program.forward([segment], (), given=rows)
+            done = yield from whole(program, program.new_cache(_native.Format.f32), tokens, rows)
+            reading = done.result()
         return reading
 
 
@@ -59,6 +60,9 @@ def unfolded(reading: Reading, unfolding: Unfolding | None) -> tuple[Sequence[in
 
 
 def whole(
-    cache: _native.Cache, tokens: Sequence[int], outputs: bool
-) -> tuple[_native.Cache, int, Sequence[int], Sequence[int], int]:
-    return cache, 0, range(-1, len(tokens) - 1), tokens, len(tokens) if outputs else 0
+    program: _native.Program, cache: _native.Cache, tokens: Sequence[int], rows: Rows | None
+) -> Sliced[_native.EncoderPass]:
+    running = _native.EncoderPass(program, cache, tokens, rows)
+    while not running.advance(SLICE_SECONDS):
+        yield
+    return running

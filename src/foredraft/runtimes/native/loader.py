@@ -11,6 +11,7 @@ from foredraft import _native
 from foredraft._native import Format, Matrix
 from foredraft.core.contracts import Source
 from foredraft.core.errors import ModelError, gist
+from foredraft.core.pausing import completed
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import same_values
 from foredraft.runtimes.native import calibration
@@ -99,8 +100,8 @@ class Plan:
             if not tokens:
                 return ()
             if checkpoint.kind == "speech":
-                return encoder.run(calibration.sample_sound(checkpoint), brief=True)
-            return encoder.run(Source(tokens[: checkpoint.source_limit]), brief=True)
+                return completed(encoder.run(calibration.sample_sound(checkpoint), brief=True))
+            return completed(encoder.run(Source(tokens[: checkpoint.source_limit]), brief=True))
 
         for stage in () if self._lender else pair.encoder:
             encoder.add(builder.program(stage, sample()), stage.unfolding)
@@ -108,8 +109,7 @@ class Plan:
         if not isinstance(rows, np.ndarray):
             return reader, None
         recalling = reader.bridge.new_cache(Format.f16)
-        reader.attach(rows, recalling, Format.f16)
-        return reader, recalling
+        return reader, completed(reader.attach(rows, recalling, Format.f16))
 
 
 @dataclass

@@ -8,6 +8,7 @@ from foredraft import _native
 from foredraft.core.contracts import Segment, Shape, Source
 from foredraft.core.draft import Logits
 from foredraft.core.machine import require_memory
+from foredraft.core.pausing import Sliced, completed
 from foredraft.runtimes.native.encoder import Encoder, Rows, whole
 from foredraft.runtimes.native.graph import Sublayer
 from foredraft.runtimes.slots import SlotCache
@@ -47,11 +48,14 @@ class Reader:
     encoder: Encoder
     bridge: _native.Program
 
-    def attach(self, rows: Rows, cache: _native.Cache, cache_format: _native.Format) -> None:
+    def attach(
+        self, rows: Rows, cache: _native.Cache, cache_format: _native.Format
+    ) -> Sliced[_native.Cache]:
         memory = self.bridge.new_cache(cache_format)
         _check_growth(memory, len(rows), held=0)
-        self.bridge.forward([whole(memory, [0] * len(rows), outputs=False)], (), given=rows)
+        yield from whole(self.bridge, memory, [0] * len(rows), rows)
         cache.recall(memory, len(rows))
+        return cache
 
 
 @dataclass(eq=False)
@@ -80,11 +84,15 @@ class NativeModel:
         )
 
     def open(self, source: Source | None = None) -> NativeCache:
+        return completed(self.opening(source))
+
+    def opening(self, source: Source | None = None) -> Sliced[NativeCache]:
         slots = self.program.new_cache(self.cache_format)
         if (source is None) != (self.reader is None):
             raise ValueError("An encoder-decoder needs a source, and no other model takes one.")
         if source and self.reader:
-            self.reader.attach(self.reader.encoder.encode(source), slots, self.cache_format)
+            rows = yield from self.reader.encoder.encode(source)
+            yield from self.reader.attach(rows, slots, self.cache_format)
         return NativeCache(slots)
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:

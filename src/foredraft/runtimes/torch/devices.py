@@ -40,6 +40,11 @@ def free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + held
 
 
+def synchronize(device: torch.device) -> None:
+    """A device works asynchronously, so a pass has taken its time only when this returns."""
+    torch.accelerator.synchronize(device)
+
+
 def _count(kind: str) -> int:
     backend = getattr(torch, kind, None)
     usable = hasattr(backend, "is_available") and hasattr(backend, "device_count")

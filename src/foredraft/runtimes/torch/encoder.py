@@ -13,11 +13,17 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import PREFILL_ROWS, Source
 from foredraft.core.errors import InputError
+from foredraft.core.machine import require_memory
+from foredraft.core.pausing import Sliced
+from foredraft.runtimes.torch.background import in_background
 from foredraft.runtimes.torch.network import Network, stated_limit
 
 Features = Callable[[Source], NDArray[np.float32]]  # [mel, frames]
+
+# These hold a bias for every head and pair of tokens, and scores of the same size beside it.
+_BIASED, _SCORE_COPIES = ("t5", "mt5", "umt5", "switch_transformers"), 2
 
 
 @dataclass(eq=False)
@@ -83,6 +89,14 @@ class Encoder:
         encoding: Encoding = source.memo[self]
         return encoding
 
+    def encoding(self, source: Source | None) -> Sliced[Encoding]:
+        """`encode`, on a thread of its own if the source is a long text."""
+        # Offloaded weights come and go, so only one thread may run them.
+        offloaded = any(weight.is_meta for weight in self._network.module.parameters())
+        if source is None or len(source.tokens) <= PREFILL_ROWS or offloaded:
+            return self.encode(source)
+        return (yield from in_background(lambda: self.encode(source)))
+
     def adopt(self, source: Source, hidden: Tensor, output: type) -> None:
         """Take states that have been computed elsewhere."""
         source.memo[self] = Encoding(hidden, not self._hears, output)
@@ -119,6 +133,10 @@ class Encoder:
         known = getattr(config, "encoder_vocab_size", None) or config.get_text_config().vocab_size
         if not all(0 <= token < known for token in tokens):
             raise ValueError("A token lies outside the vocabulary.")
+        if config.model_type in _BIASED and not self._network.devices:
+            size = _SCORE_COPIES * config.num_heads * len(tokens) ** 2 * encoder.dtype.itemsize
+            cure = "Shorten it, or let runtime be native."
+            require_memory(size, f"Encoding {len(tokens):,} tokens on torch", cure)
 
     def _equals(self, other: object) -> bool:
         if not isinstance(other, Encoder):

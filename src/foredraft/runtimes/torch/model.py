@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foredraft.core.contracts import Segment, Shape, Source
 from foredraft.core.draft import Logits
+from foredraft.core.pausing import Sliced
 from foredraft.runtimes.torch.batch import Batch, Window
 from foredraft.runtimes.torch.cache import TorchCache
 from foredraft.runtimes.torch.encoder import Encoder
@@ -55,6 +56,12 @@ class TorchModel:
 
     def open(self, source: Source | None = None) -> TorchCache:
         return TorchCache(self.encoder.encode(source) if self.encoder else None)
+
+    def opening(self, source: Source | None = None) -> Sliced[TorchCache]:
+        return TorchCache((yield from self.encoder.encoding(source)) if self.encoder else None)
+
+    def free_bytes(self) -> int | None:
+        return self._network.free_bytes()
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         members = [checked(segment, TorchCache, self) for segment in segments]

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from foredraft.core.errors import ModelError
+from foredraft.runtimes.torch.devices import free_bytes, synchronize
 
 UNBOUNDED = 1 << 24  # The context of a model that states none.
 _CONTEXT_KEYS = (
@@ -36,6 +38,11 @@ class Network:
         device: torch.device = self.module.device
         return torch.device("cpu") if device.type == "meta" else device
 
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        """The accelerators that hold its weights."""
+        return {w.device for w in self.module.parameters() if w.device.type not in ("cpu", "meta")}
+
     @property
     def weight_bytes(self) -> int:
         """Those that a pass of the decoder reads."""
@@ -45,6 +52,11 @@ class Network:
             if (head := self.module.get_output_embeddings()) is not None:
                 weights |= set(head.parameters())
         return sum(weight.nbytes for weight in weights)
+
+    def free_bytes(self) -> int | None:
+        """On its accelerators together. None if it has none with memory of its own."""
+        known = [free for free in map(free_bytes, self.devices) if free is not None]
+        return sum(known) if known else None
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, device=self.device)
@@ -58,6 +70,8 @@ class Network:
         try:
             with torch.inference_mode(), enough_memory(f"running {self.name}"):
                 yield
+                for device in self.devices:
+                    synchronize(device)
         finally:
             for part in training:
                 part.training = True

@@ -13,6 +13,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from foredraft.core.contracts import Segment, Shape, Source
 from foredraft.core.draft import Logits
+from foredraft.core.pausing import Sliced
 from foredraft.runtimes.slots import SlotCache
 from foredraft.runtimes.torch.encoder import Encoder, Encoding, crossing
 from foredraft.runtimes.torch.network import Network
@@ -55,6 +56,12 @@ class PlainModel:
 
     def open(self, source: Source | None = None) -> PlainCache:
         return PlainCache(self.encoder.encode(source) if self.encoder else None)
+
+    def opening(self, source: Source | None = None) -> Sliced[PlainCache]:
+        return PlainCache((yield from self.encoder.encoding(source)) if self.encoder else None)
+
+    def free_bytes(self) -> int | None:
+        return self._network.free_bytes()
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         members = [checked(segment, PlainCache, self) for segment in segments]

@@ -1,0 +1,91 @@
+"""A parser in a worker, which moves to whichever tokens it is asked about."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from foredraft.core.contracts import shared_prefix
+from foredraft.core.pausing import NotReadyError, seconds_left
+from foredraft.grammar.channel import Channel, WorkerEndedError
+from foredraft.grammar.compiler import Compiled, Limits
+
+# A step that had to wait is verified again, so this covers the longest draft and the most beams.
+_KEPT_REPLIES = 320
+
+Question = Literal["mask", "forced"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    mask: bytes  # A bit for each token that may come next.
+    forced: list[int] | None  # The tokens that must come next. None if the grammar is complete.
+
+
+class MatcherWorker:
+    """One process for the answers of one request. It starts on first use, and again if it ends."""
+
+    def __init__(self, compiled: Compiled, limits: Limits) -> None:
+        self._compiled, self._limits = compiled, limits
+        self._channel: Channel | None = None
+
+    def new_matcher(self) -> Channel:
+        if self._channel:
+            with suppress(WorkerEndedError):
+                return self._channel.branch()
+        self._channel = self._compiled.channel.branch()
+        self._channel.send(**self._limits.now())
+        return self._channel.branch()
+
+
+class Matcher:
+    """It is of no more use after a `GrammarError`."""
+
+    def __init__(self, worker: MatcherWorker, end_tokens: Collection[int]) -> None:
+        self.rolled_back = False  # Whether it has parsed tokens that it then had to drop.
+        self._worker, self._end_tokens = worker, frozenset(end_tokens)
+        self._channel: Channel | None = None
+        self._parsed: list[int] = []
+        self._replies: dict[int, Reply | None] = {}
+        self._unanswered: tuple[int, list[int]] | None = None  # Its key, and the tokens sent.
+        self._overdue = False
+
+    def shared_with(self, tokens: list[int]) -> int:
+        parsed = self._parsed
+        return len(parsed) if tokens[: len(parsed)] == parsed else shared_prefix(parsed, tokens)
+
+    def ask(self, question: Question, tokens: list[int]) -> Reply | None:
+        """None if the grammar does not allow these tokens, or they hold an end token."""
+        if not self._end_tokens.isdisjoint(tokens):
+            return None
+        key = hash((question, *tokens))
+        while key not in self._replies:
+            channel = self._channel = self._channel or self._worker.new_matcher()
+            if self._unanswered is None:
+                shared = self.shared_with(tokens)
+                back, fresh = len(self._parsed) - shared, tokens[shared:]
+                channel.send(back=back, tokens=fresh, want=question)
+                del self._parsed[shared:]
+                self._unanswered, self._overdue = (key, fresh), False
+                self.rolled_back |= back > 0
+            # A reply that has held up one step does not hold up the next.
+            if not channel.is_readable(0 if self._overdue else seconds_left()):
+                self._overdue = True
+                raise NotReadyError
+            self._receive(channel, *self._unanswered)
+        self._replies[key] = reply = self._replies.pop(key)
+        return reply
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._replies.clear()
+
+    def _receive(self, channel: Channel, key: int, sent: list[int]) -> None:
+        fields, mask = channel.receive()
+        self._unanswered = None
+        self._parsed += sent[: fields["consumed"]]
+        allowed = fields["consumed"] == len(sent)
+        self._replies[key] = Reply(mask, fields["forced"]) if allowed else None
+        if len(self._replies) > _KEPT_REPLIES:
+            del self._replies[next(iter(self._replies))]

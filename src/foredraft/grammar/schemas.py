@@ -1,0 +1,121 @@
+"""JSON schemas, made fit for llguidance, which reads every number as a 64-bit float."""
+
+import json
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+from urllib.parse import unquote
+
+from foredraft.core.errors import GrammarError, shown
+
+Schema = dict[str, Any]
+
+_EXACT = 2**53  # A float holds every whole number up to this.
+_LARGEST = 2**63 - 1  # llguidance writes no larger integer in a range.
+_DEFINITIONS = ("$defs", "definitions")
+_NAMED = ("properties", "patternProperties")
+_NESTED = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties"),
+    *("anyOf", "oneOf", "allOf"),
+)
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
+
+
+def compact_json(schema: Mapping[str, Any]) -> str:
+    """The grammar of a schema's JSON without white space, which would only cost tokens."""
+    own = schema.get("x-guidance")
+    compact = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+    style = {**(own if isinstance(own, Mapping) else {}), **compact}
+    whole = {**with_exact_numbers(schema), "x-guidance": style}
+    return json.dumps({"grammars": [{"name": "json_schema", "json_schema": whole}]})
+
+
+def with_exact_numbers(schema: Mapping[str, Any]) -> Schema:
+    """A copy whose bounds are rounded inwards. A constant that would be rounded is refused."""
+    copy: Schema = json.loads(json.dumps(schema))
+    for part in subschemas(copy):
+        for number in _integers([part.get("const"), part.get("enum")]):
+            if not _written_exactly(number):
+                raise GrammarError(
+                    f"the number {shown(number)} cannot be written exactly",
+                    cure="Give a number beyond 2^53 as a string.",
+                )
+        for name in _BOUNDS.keys() & part.keys():
+            if type(part[name]) in (int, float) and _EXACT <= abs(part[name]) < _LARGEST:
+                part[name] = _inwards(part, name)
+    return copy
+
+
+def subschemas(root: Schema) -> Iterator[Schema]:
+    """Each one that a value can meet, once. The caller may change it before its parts come."""
+    waiting: list[Any] = [root]
+    seen: dict[int, Any] = {}
+    definitions: list[Any] = []
+    named_references = False  # Which are not resolved here, so that any definition may be meant.
+    while waiting or (named_references and definitions):
+        part = (waiting or definitions).pop()
+        if not isinstance(part, dict | list) or id(part) in seen:
+            continue
+        seen[id(part)] = part
+        if isinstance(part, list):
+            waiting += part
+            continue
+        yield part
+        waiting += (part.get(keyword) for keyword in _NESTED)
+        for keyword in (*_NAMED, *_DEFINITIONS):
+            if isinstance(members := part.get(keyword), dict):
+                (waiting if keyword in _NAMED else definitions).extend(members.values())
+        if isinstance(reference := part.get("$ref"), str):
+            waiting.append(target := _pointed_at(root, reference))
+            named_references |= target is None
+
+
+def _pointed_at(root: Schema, reference: str) -> Any:
+    start, *steps = unquote(reference).split("/")
+    found: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return found
+
+
+def _integers(value: Any) -> Iterator[int]:
+    waiting = [value]
+    for each in waiting:
+        if isinstance(each, dict | list):
+            waiting += each.values() if isinstance(each, dict) else each
+        elif type(each) is int:
+            yield each
+
+
+def _written_exactly(number: int) -> bool:
+    if abs(number) <= _LARGEST:
+        return float(number) == number or number == _LARGEST
+    with suppress(OverflowError):  # A larger one is written as a float's shortest digits.
+        return Decimal(repr(float(number))) == number
+    return False
+
+
+def _inwards(schema: Schema, name: str) -> int:
+    """llguidance takes a float's exact value for integers, and its shortest digits for others."""
+    bound, upper = schema[name], name.lower().endswith("maximum")
+    exclusive = schema.get(f"exclusive{name.capitalize()}") is True  # As draft 4 spells it.
+    holds = (operator.lt if upper else operator.gt) if exclusive else _BOUNDS[name]
+    near = float(bound)
+    while not (
+        holds(near, bound)
+        and (schema.get("type") == "integer" or holds(Decimal(repr(near)), Decimal(bound)))
+    ):
+        near = math.nextafter(near, -math.inf if upper else math.inf)
+    return int(near)

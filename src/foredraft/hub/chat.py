@@ -1,0 +1,109 @@
+"""Where a chat's turns begin and end, which only the template may decide."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from foredraft.core.errors import InputError
+from foredraft.hub.tokenizer import Message, Tokenizer, Tools
+
+MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # Such as <tool_call> or [TOOL_CALLS].
+
+_TRUSTED_ROLES = ("system", "developer", "assistant")  # The application and the model write these.
+_ANSWER = "@probe@"
+_QUESTION = {"role": "user", "content": "?"}
+_EXCHANGE = [_QUESTION, {"role": "assistant", "content": _ANSWER}]
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def turn_end(self) -> int | str | None:
+        """The token that the template puts after an answer, or its text if it is no one token."""
+        for after in self._after_answer:
+            spelt = (item for item in self._control_tokens.items() if after.startswith(item[1]))
+            if found := max(spelt, key=lambda item: len(item[1]), default=None):
+                return found[0]
+            if after:
+                return after if MARKER.fullmatch(after) else None
+        return None
+
+    def encode(
+        self, messages: Sequence[Message], tools: Tools, limit: int, parse_special_tokens: bool
+    ) -> list[int] | None:
+        """None for far more than `limit` tokens. A user's or tool's message stays text."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode(
+            tokenizer.render(messages, tools), limit, add_special_tokens=False
+        )
+        if tokens is None or parse_special_tokens:
+            return tokens
+        control = self._control_tokens
+        present = [control[token] for token in control.keys() & tokens]
+        spellings = [each for each in control.values() if any(each in other for other in present)]
+        spellings.sort(key=len, reverse=True)
+        # The text is tokenized in pieces, with a cut through each control token of a user's.
+        cut = secrets.token_hex(8)
+        escaped = [
+            message if message["role"] in _TRUSTED_ROLES else _cut(message, spellings, cut)
+            for message in messages
+        ]
+        if not any(ours is not theirs for ours, theirs in zip(escaped, messages, strict=True)):
+            return tokens
+        first, *others = tokenizer.render(escaped, tools).split(cut)
+        tokens = tokenizer.encode(first, limit, add_special_tokens=False)
+        for piece in others:
+            if tokens is None or len(tokens) > limit or (more := self._go_on(piece, limit)) is None:
+                return None
+            tokens += more
+        return tokens
+
+    def _go_on(self, text: str, limit: int) -> list[int] | None:
+        """Some tokenizers put a space before a text, which a piece from its middle must not get."""
+        lead = self._line_break
+        tokens = self._tokenizer.encode("\n" + text, limit + len(lead), add_special_tokens=False)
+        if tokens is not None and tokens[: len(lead)] == lead:
+            return tokens[len(lead) :]
+        return self._tokenizer.encode(text, limit, add_special_tokens=False)
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        return self._tokenizer.encode("\n", 1, add_special_tokens=False) or []
+
+    @cached_property
+    def _after_answer(self) -> list[str]:
+        """As the last turn, and then before another: some templates end the two differently."""
+        found = []
+        for messages in (_EXCHANGE, [*_EXCHANGE, _QUESTION]):
+            try:
+                text = self._tokenizer.render(messages, add_generation_prompt=False)
+            except InputError:
+                continue
+            found.append(text.partition(_ANSWER)[2].strip())
+        return found
+
+    @cached_property
+    def _control_tokens(self) -> dict[int, str]:
+        """The special tokens, and the markers that the template uses and the tokenizer has added.
+        Not every model calls its turn markers special."""
+        written = "".join([*self._tokenizer.templates, *self._after_answer])
+        return {
+            token: text
+            for token, (text, special) in self._tokenizer.added_tokens.items()
+            if len(text.strip()) > 1 and (special or (MARKER.fullmatch(text) and text in written))
+        }
+
+
+def _cut(value: Any, spellings: Sequence[str], cut: str) -> Any:
+    """With `cut` after the first character of each spelling. The value itself if it has none."""
+    if isinstance(value, Mapping):
+        fields = {key: _cut(each, spellings, cut) for key, each in value.items()}
+        return fields if any(fields[key] is not value[key] for key in fields) else value
+    for spelling in spellings if isinstance(value, str) else ():
+        if spelling in value:
+            value = value.replace(spelling, spelling[0] + cut + spelling[1:])
+    return value
