@@ -3,6 +3,7 @@ import shlex
 import shutil
 from types import SimpleNamespace
 
+import huggingface_hub as hub
 import numpy as np
 import pytest
 import torch
@@ -143,13 +144,15 @@ def test_a_pair_that_does_not_fit_is_refused_from_the_hubs_headers(target, tmp_p
     bare = shutil.copytree(
         target, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors")
     )
-    sizes = {"org/large": {"BF16": 7 * 10**9}, "org/small": {"BF16": 10**9}}
-    hub = screening.hub
+    sizes = {"org/large": 7 * 10**9, "org/small": 10**9}
+
+    def headers(name):
+        tensors = {"all": SimpleNamespace(dtype="BF16", shape=[sizes[name]])}
+        return SimpleNamespace(files_metadata={"one": SimpleNamespace(tensors=tensors)})
+
     monkeypatch.setattr(hub, "snapshot_download", lambda *a, **k: str(bare))
     monkeypatch.setattr(hub, "hf_hub_download", lambda *a, **k: pytest.fail("Weights were fetched"))
-    monkeypatch.setattr(
-        hub, "get_safetensors_metadata", lambda name: SimpleNamespace(parameter_count=sizes[name])
-    )
+    monkeypatch.setattr(hub, "get_safetensors_metadata", headers)
     monkeypatch.setattr(screening, "free_memory", lambda: int(14.5e9))
     (stored,) = screen(Checkpoint("org/large"), "stored", ["org/small"])
     (quantized,) = screen(Checkpoint("org/large"), "int8", ["org/small"])

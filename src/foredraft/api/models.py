@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -51,8 +51,9 @@ class Models:
         self._draft_runtimes = overlapping or runtimes
         self.checkpoint = checkpoint
         self.drafts: dict[str, Model] = {}
-        self._runtimes, self._setup, self._draft_setup = runtimes, setup, draft_setup
+        self.runtimes, self._setup, self._draft_setup = runtimes, setup, draft_setup
         self._progress, self._trusting = progress, trust_remote_code
+        self._checkpoints: dict[str, Checkpoint] = {}
         self._plans: dict[str, Plan] = {}
         self._adapters: dict[str, Adapter] = {}
         self._given: dict[str, Module | Model] = {}  # Loaded drafts, by the names made for them.
@@ -62,11 +63,12 @@ class Models:
 
     @cached_property
     def _plan(self) -> Plan:
-        return self._runtimes.plan(self.checkpoint, self._setup)
+        return self.runtimes.plan(self.checkpoint, self._setup)
 
     def vet(self, method: Method) -> tuple[Drafting, ...]:
         """The drafters to load with the target, if the method can work with this model."""
         drafters = method.draft + method.subdraft
+        self._require_room_before_download(self._to_load(drafters))
         alone = not any(map(is_model, method.draft))
         if alone and "auto" in drafters and self._needs_model(method):
             drafters += () if any(candidates(self._plan, self._plan_for)) else (_LAST_RESORT,)
@@ -81,16 +83,9 @@ class Models:
         """Refuses before reading any weights if the named drafters cannot be had as well."""
         for name in filter(is_skipping, drafters):
             self._skip_set(self._name(name))
-        drafters = [each for each in drafters if not is_skipping(each) and not _is_ready(each)]
-        if self._plan.bytes:
-            cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
-            require_memory(self._plan.bytes + _HEADROOM, self.checkpoint.name, cure)
-        if names := [self._name(drafter) for drafter in drafters if is_model(drafter)]:
-            require_memory(
-                self._plan.bytes + sum(self._plan_for(name).bytes for name in names) + _HEADROOM,
-                f"{self.checkpoint.name} with {', '.join(names)}",
-                "Free some memory, or let draft be auto.",
-            )
+        self._require_room(self._plan.bytes, {})
+        if names := self._to_load(drafters):
+            self._require_room(self._plan.bytes, {n: self._plan_for(n).bytes for n in names})
         self.target = self._load(self._plan, self.checkpoint.name)
         return self.target
 
@@ -144,6 +139,33 @@ class Models:
             return True
         return len(source.tokens) <= self._plans[name].checkpoint.source_limit
 
+    def _to_load(self, drafters: Sequence[Drafting]) -> list[str]:
+        """The names of those that have weights of their own to read."""
+        own = (each for each in drafters if not is_skipping(each) and not _is_ready(each))
+        return [self._name(drafter) for drafter in own if is_model(drafter)]
+
+    def _require_room(self, target: int, drafts: Mapping[str, int]) -> None:
+        if drafts:
+            size, names = target + sum(drafts.values()) + _HEADROOM, ", ".join(drafts)
+            cure = "Free some memory, or let draft be auto."
+            require_memory(size, f"{self.checkpoint.name} with {names}", cure)
+        elif target:
+            cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
+            require_memory(target + _HEADROOM, self.checkpoint.name, cure)
+
+    def _require_room_before_download(self, drafts: Sequence[str]) -> None:
+        checkpoints = [self.checkpoint, *map(self._draft_checkpoint, drafts)]
+        if any(each.needs_download for each in checkpoints):
+            target = self.runtimes.least_bytes(self.checkpoint, self._setup, draft=False)
+            self._require_room(target, {})
+            self._require_room(target, {name: self._least_bytes(name) for name in drafts})
+
+    def _least_bytes(self, draft: str) -> int:
+        setup = replace(self._draft_setup, weights=SELF_DRAFTS.get(draft, "int8"))
+        if self._setup.torch_option in ("device", "device_map") and setup.runtime != "native":
+            return 0  # It goes beside the target.
+        return self._draft_runtimes.least_bytes(self._draft_checkpoint(draft), setup, draft=True)
+
     def _needs_model(self, method: Method) -> bool:
         return self.overlap or method.lossy
 
@@ -195,8 +217,10 @@ class Models:
                 usual_set(target.sublayers) if skipped is None else skipped
             )
         elif name not in self.drafts:
-            plan = self._plan_for(name)
             cure = "Free some memory, or draft with lookup and recycle."
+            if self._draft_checkpoint(name).needs_download and self._plan.device == "cpu":
+                require_memory(self._least_bytes(name) + _HEADROOM, f"The draft {name}", cure)
+            plan = self._plan_for(name)
             require_memory(plan.bytes + _HEADROOM, f"The draft {name}", cure)
             model = self._load(plan, name)
             if model.shape == "plain":
@@ -240,8 +264,12 @@ class Models:
     def _draft_checkpoint(self, name: str) -> Checkpoint:
         if name in self._given:
             return LoadedCheckpoint(self._given[name])
-        with _suggesting_keywords(name):
-            return Checkpoint(name, self._progress, self._trusting)
+        if name in SELF_DRAFTS:
+            return self.checkpoint
+        if name not in self._checkpoints:
+            with _suggesting_keywords(name):
+                self._checkpoints[name] = Checkpoint(name, self._progress, self._trusting)
+        return self._checkpoints[name]
 
     def _load(self, plan: Plan, title: str) -> Model:
         console = Console(stderr=True)

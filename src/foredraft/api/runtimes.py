@@ -11,6 +11,7 @@ from foredraft.api.options import number
 from foredraft.core.contracts import Model
 from foredraft.core.errors import (
     InputError,
+    ModelError,
     TorchMissingError,
     UnsupportedError,
     require_one_of,
@@ -74,6 +75,7 @@ class Runtimes:
         require_one_of("On this CPU, FOREDRAFT_KERNELS", kernels, available)
         self._asked = None if threads is None else number("threads", threads)
         self._core = _native.Runtime(kernels, self._asked or usable_cores())
+        self.kernels, self.threads = self._core.kernels, self._core.threads
 
     def plan(self, checkpoint: Checkpoint, setup: Setup, target: Plan | None = None) -> Plan:
         """A draft, which names its target, is int8 where it can be: that changes no answer."""
@@ -98,6 +100,17 @@ class Runtimes:
         # torch has one thread count for the whole process, and a target's stands.
         threads = None if target and not target.native_plan else self._asked
         return self._torch_plan(checkpoint, setup, reason, threads)
+
+    def least_bytes(self, checkpoint: Checkpoint, setup: Setup, draft: bool) -> int:
+        """What its config alone shows that a native model will take. A torch plan needs no
+        download, and so no such estimate."""
+        if setup.runtime == "torch" or setup.torch_option or checkpoint.module is not None:
+            return 0
+        try:
+            plan = native.Plan(checkpoint.outline(), setup.weights)
+        except ModelError:  # Planning it will say what is amiss.
+            return 0
+        return plan.pass_bytes if draft else plan.bytes  # A draft may share the target's encoder.
 
     def _native_plan(self, checkpoint: Checkpoint, weights: str, target: Plan | None) -> Plan:
         lender = target.native_plan if target else None

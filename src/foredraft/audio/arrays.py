@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.audio.downmix import Downmix
 from foredraft.audio.recording import RATES, Samples, resampled
 from foredraft.core.errors import InputError, shown
 
@@ -34,9 +35,10 @@ class AudioArray:
             _require_scaled(self._array)
 
     def blocks(self, rate: int) -> Iterator[Samples]:
-        starts = range(0, len(self._array), _BLOCK)
-        means = (self._array[at : at + _BLOCK].mean(axis=1, dtype=np.float32) for at in starts)
-        return resampled((((mean - self._zero) / self._scale, self._rate) for mean in means), rate)
+        downmix, starts = Downmix(), range(0, len(self._array), _BLOCK)
+        parts = (self._array[at : at + _BLOCK].astype(np.float32) for at in starts)
+        means = (downmix((part - self._zero) / self._scale, self._rate) for part in parts)
+        return resampled(((mean, self._rate) for mean in means), rate)
 
 
 def _numbers(audio: object) -> NDArray[Any]:

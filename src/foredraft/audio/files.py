@@ -13,6 +13,7 @@ import numpy as np
 from av.container import InputContainer
 
 from foredraft.audio.containers import open_container, seconds_of, survey
+from foredraft.audio.downmix import Downmix
 from foredraft.audio.recording import RATES, Samples, resampled
 from foredraft.core.errors import InputError, shown
 from foredraft.core.transcription import clock
@@ -97,15 +98,16 @@ class AudioFile:
 
 
 class _Mixer:
-    """Averages the channels. FFmpeg's own downmix needs to know where each speaker stands."""
+    """Makes mono floats of frames, whose format may change where files were joined."""
 
     def __init__(self) -> None:
         self._form: tuple[str, str, int] | None = None
         self._to_floats = av.AudioResampler("flt")
+        self._downmix = Downmix()
 
     def mix(self, frame: av.AudioFrame) -> Iterator[tuple[Samples, int]]:
         if (form := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._form:
             self._form, self._to_floats = form, av.AudioResampler("flt")
         for floats in self._to_floats.resample(frame):
             channels = floats.to_ndarray().reshape(floats.samples, -1)
-            yield channels.mean(axis=1, dtype=np.float32), floats.sample_rate
+            yield self._downmix(channels, floats.sample_rate), floats.sample_rate

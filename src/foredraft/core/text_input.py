@@ -1,7 +1,11 @@
 """A user's text from a file or a pipe."""
 
 import io
+import os
+import select
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from foredraft.core.errors import InputError
@@ -14,7 +18,7 @@ def read_text(path: Path | None) -> str:
     name = path or "Standard input"
     try:
         if path is None:
-            data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+            data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
         else:
             with path.open("rb") as file:
                 data = file.read(MAX_TEXT_BYTES + 1)
@@ -30,3 +34,19 @@ def read_text(path: Path | None) -> str:
     if "\0" in text:
         raise InputError(f"{name} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
     return text
+
+
+def stdin_is_fed() -> bool:
+    """Whether a file or a pipe has text for it, or may yet have. Nothing is read."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    with suppress(OSError, ValueError):
+        if (stream := sys.stdin.buffer).seekable():
+            here = stream.tell()
+            end = stream.seek(0, os.SEEK_END)
+            return stream.seek(here) < end
+        (poller := select.poll()).register(stream, select.POLLIN)
+        if events := poller.poll(0):
+            return bool(events[0][1] & select.POLLIN)
+        return stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)  # Its writer is still at work.
+    return False

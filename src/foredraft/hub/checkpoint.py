@@ -1,26 +1,22 @@
 """Finds a model by Hub id or folder, and fetches its weights only when they are needed."""
 
+import copy
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
-import huggingface_hub as hub
 import numpy as np
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
 from foredraft.core.contracts import Source
 from foredraft.core.errors import InputError, ModelError, gist, shown
-from foredraft.hub.tensors import Tensor, read_header
+from foredraft.hub import download
+from foredraft.hub.download import INDEX, SINGLE
+from foredraft.hub.tensors import HEAD, Tensor, read_header
 from foredraft.hub.tokenizer import Tokenizer
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.spm"]
 _LONGEST_SOURCE = (
     16384  # Tokens, for an encoder with relative positions and so no limit of its own.
 )
@@ -35,10 +31,11 @@ KINDS = {
 
 class Checkpoint:
     module: Any = None  # The transformers model, if the caller has loaded it.
+    outlined = False  # Its tensors are taken to be what its config implies.
 
     def __init__(self, name: str, progress: bool = False, trust_remote_code: bool = False) -> None:
         self.name, self.trust_remote_code = name, trust_remote_code
-        self._bar = tqdm if progress else _NoBar
+        self._progress = progress
         # Unlike Path's methods, these raise nothing for an overlong name or an unknown ~user.
         self._local = os.path.isdir(folder := os.path.expanduser(name))
         if self._local:
@@ -49,12 +46,7 @@ class Checkpoint:
                 "safetensors weights, or a Hub id."
             )
         else:
-            wanted = [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES
-            with _fetching(name):
-                found = hub.snapshot_download(
-                    name, allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_NoBar
-                )
-            self.folder = Path(found)
+            self.folder = download.small_files(name, with_code=trust_remote_code)
         if not os.path.isfile(self.folder / "config.json"):
             raise ModelError(
                 f"{name} has no config.json. Give a model in the Hugging Face transformers format."
@@ -169,22 +161,55 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.folder, self.name, self.trust_remote_code)
 
+    @property
+    def needs_download(self) -> bool:
+        """Whether asking for `tensors` would fetch weights."""
+        return self.module is None and not self._local and not download.has_weights(self.folder)
+
+    def outline(self) -> "Checkpoint":
+        """One that an architecture can be described from without its weights."""
+        outline = copy.copy(self)
+        outline.outlined = True
+        return outline
+
+    @cached_property
+    def remote_tensors(self) -> dict[str, Any] | None:
+        """Their types and shapes, if they are still to be downloaded and the Hub tells."""
+        return download.tensor_headers(self.name) if self.needs_download else None
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """Each tensor's type and shape, without a download if the Hub tells them.
+
+        A head that only repeats the embedding is left out.
+        """
+        tensors = self.remote_tensors or self.tensors
+        shapes = {name: (each.dtype, tuple(each.shape)) for name, each in tensors.items()}
+        for name in [name for name in shapes if name.endswith(HEAD)] if self._ties_head else ():
+            if sum(shape == shapes[name][1] for _, shape in shapes.values()) > 1:
+                del shapes[name]
+        return shapes
+
+    @property
+    def _ties_head(self) -> bool:
+        """As the config has it in writing: transformers calls every T5 tied."""
+        default = getattr(self.config, "tie_word_embeddings", False)
+        return bool(self._written_config.get("tie_word_embeddings", default))
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        files = [_SINGLE]
-        if (self.folder / _INDEX).is_file() and not (self.folder / _SINGLE).is_file():
-            shards = self._json(_INDEX).get("weight_map")
+        files = [SINGLE]
+        if (self.folder / INDEX).is_file() and not (self.folder / SINGLE).is_file():
+            shards = self._json(INDEX).get("weight_map")
             files = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
             if not files or any(PurePath(file).name != file for file in files):
-                raise ModelError(f"The {_INDEX} of {self.name} is damaged. Download it again.")
+                raise ModelError(f"The {INDEX} of {self.name} is damaged. Download it again.")
         return {name: t for file in files for name, t in read_header(self._weights(file)).items()}
 
     def _weights(self, file: str) -> Path:
         path = self.folder / file
         if not os.path.isfile(path) and not self._local:
-            with _fetching(self.name), suppress(errors.RemoteEntryNotFoundError):
-                revision = self.folder.name
-                hub.hf_hub_download(self.name, file, revision=revision, tqdm_class=self._bar)
+            download.weights_file(self.name, self.folder.name, file, self._progress)
         if not os.path.isfile(path):
             raise ModelError(
                 f"{self.name} has no {file}. Foredraft reads only safetensors weights: fetch the "
@@ -203,42 +228,3 @@ class Checkpoint:
                 "Restore the original."
             ) from error
         return content
-
-
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-
-@contextmanager
-def _fetching(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(_explain(name, error)) from error
-
-
-def _explain(name: str, error: BaseException) -> str:
-    cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-    if isinstance(cause, errors.HFValidationError):
-        return f"{shown(name)} is neither a folder nor a Hub id such as openai-community/gpt2."
-    if isinstance(cause, errors.GatedRepoError):
-        return (
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set "
-            "HF_TOKEN or run `hf auth login`."
-        )
-    if status in (401, 403, 404):
-        return (
-            f"There is no folder {name}, and the Hub has no such model that you may read "
-            f"(HTTP {status}). Check the spelling; for a private model, set HF_TOKEN."
-        )
-    if hub.is_offline_mode():
-        return (
-            f"{name} is not fully downloaded, and offline mode is on. Unset HF_HUB_OFFLINE, or "
-            "give a local folder."
-        )
-    return (
-        f"{name} could not be downloaded: {gist(error.__cause__ or error)}. Check the network and "
-        "the free disk space, or give a local folder."
-    )

@@ -22,6 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
+HEAD = "lm_head.weight"
 _COMPARED_VALUES = 1 << 20
 
 
@@ -57,7 +58,11 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     """Of two tensors of one shape, however each is stored."""
     height, rows = a.shape[0], max(1, _COMPARED_VALUES // math.prod(a.shape[1:]))
     spans = ((first, min(first + rows, height)) for first in range(0, height, rows))
-    return a == b or all(np.array_equal(widen(a.read(*s)), widen(b.read(*s))) for s in spans)
+    return a == b or all(_equal(a.read(*span), b.read(*span)) for span in spans)
+
+
+def _equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return a.tobytes() == b.tobytes() if a.dtype == b.dtype else np.array_equal(widen(a), widen(b))
 
 
 def read_header(path: Path) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from foredraft.core.machine import in_units
 from foredraft.workbench.bench import Figures, summarize
 from foredraft.workbench.comparison import Comparison
+from foredraft.workbench.provenance import provenance
 from foredraft.workbench.quality import METRICS, Tradeoff
 from foredraft.workbench.report.blocks import (
     Block,
@@ -19,6 +20,7 @@ from foredraft.workbench.report.blocks import (
     figure,
     ranged,
 )
+from foredraft.workbench.terms import terms
 
 _DEPTHS, _SAMPLES, _CHARTED_TASKS = 7, 8, 24
 
@@ -43,6 +45,8 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         yield from _quality(comparison.tradeoff, overall)
     if comparison.skipped:
         yield Prose("Skipped", [f"{each.place}: {each.reason}" for each in comparison.skipped])
+    yield provenance(comparison.subjects)
+    yield terms()
     yield _samples(comparison, overall)
 
 
@@ -141,8 +145,7 @@ def _gammas(comparison: Comparison, overall: Mapping[str, Figures]) -> Iterator[
             for name in names
         ]
         predicted = [Point(0, 1), *(Point(gammas[name], family[name]) for name in names)]
-        label = " ".join(f"{names[0]} ".replace(f"gamma {gammas[names[0]]} ", "").split())
-        series.append(Series(label or "speculative", measured, predicted))
+        series.append(Series(_family_name(names, gammas), measured, predicted))
         rows += [
             (name, figure(overall[name].speedup, unit="x"), figure(family[name], unit="x"))
             for name in names
@@ -151,6 +154,13 @@ def _gammas(comparison: Comparison, overall: Mapping[str, Figures]) -> Iterator[
         note = "Dots are measured. Lines are E / (γc + v), at the measured α and costs."
         yield Chart("Speed against γ", "γ, guesses a step", series, note=note, whole=True)
         yield Table("Against the formula", ("configuration", "measured", "predicted"), rows)
+
+
+def _family_name(names: Sequence[str], gammas: Mapping[str, int]) -> str:
+    """Never that of one configuration, such as the command's own, whose γ may be auto."""
+    rests = (f"{name} ".replace(f"gamma {gammas[name]} ", "") for name in names)
+    rest = " ".join(min(rests, key=len).split()).removeprefix("speculative")
+    return f"{rest}, fixed γ" if rest else "fixed γ"
 
 
 def _quality(tradeoff: Tradeoff, overall: Mapping[str, Figures]) -> Iterator[Block]:

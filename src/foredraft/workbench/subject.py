@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -134,6 +135,35 @@ class Subject:
         weights: str = self.settings.get("weights", "stored")
         return f"{self.checkpoint.name} on {where}" + f", {weights}" * (weights != "stored")
 
+    @property
+    def weight_format(self) -> str:
+        if not self._native:
+            return self._dtype.removeprefix("torch.")
+        if (asked := str(self.settings.get("weights", "stored"))) != "stored":
+            return asked
+        kind, _ = max(self.checkpoint.shapes.values(), key=lambda each: math.prod(each[1]))
+        return f"as stored, {kind}"
+
+    @property
+    def runtime(self) -> str:
+        models = self.llm._runner.models
+        if self._native:
+            return f"native, {models.runtimes.kernels} kernels"
+        return f"torch, on {models._plan.device}"
+
+    @property
+    def threads(self) -> int:
+        if self._native:
+            return self.llm._runner.models.runtimes.threads
+        import torch
+
+        return torch.get_num_threads()
+
+    @property
+    def drafters(self) -> list[str]:
+        """Of every level, with `auto` resolved."""
+        return [name for level in arrange(self._method, self.llm._runner.models) for name in level]
+
     def encode(self, case: Case) -> Encoded:
         encoder = self.llm._runner.encoder
         if isinstance(case.prompt, str):
@@ -184,7 +214,7 @@ class Subject:
     def weights(self) -> dict[int, int]:
         """The bytes of each model that it uses, by a key that is the same wherever that is used."""
         models = self.llm._runner.models
-        names = [name for level in arrange(self._method, models) for name in level]
+        names = self.drafters
         plans = [models._plan, *(models._plans[name] for name in names if name in models._plans)]
         return {id(plan): plan.bytes for plan in plans}
 

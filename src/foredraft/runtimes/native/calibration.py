@@ -1,6 +1,7 @@
 """What runs through a model as it is quantized, to show which inputs need precision most."""
 
 from contextlib import suppress
+from datetime import datetime
 
 import numpy as np
 
@@ -17,6 +18,8 @@ _TEXT = (
     "Water piles up where a bay narrows, so 3 + 9 = 12 metres is possible. "
     "Das Meer ist heute ruhig."
 )
+# Some chat templates write today's date, and the weights must not change with it.
+_DATE = datetime(2025, 1, 1)
 
 
 def sample_tokens(checkpoint: Checkpoint) -> list[int]:
@@ -25,7 +28,8 @@ def sample_tokens(checkpoint: Checkpoint) -> list[int]:
     with suppress(ForedraftError):
         tokenizer = checkpoint.tokenizer
         tokens = tokenizer.encode(_TEXT, len(_TEXT), add_special_tokens=True) or []
-        text = tokenizer.render([{"role": "user", "content": _TEXT}])  # If it can chat.
+        # If it can chat.
+        text = tokenizer.render([{"role": "user", "content": _TEXT}], strftime_now=_DATE.strftime)
         tokens = tokenizer.encode(text, len(text), add_special_tokens=False) or []
     return [token for token in tokens if token < checkpoint.config.vocab_size]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 import numpy as np
@@ -10,9 +11,9 @@ from foredraft import _native
 from foredraft._native import Activation, Operation
 from foredraft.core.errors import ModelError, UnsupportedError, shown
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.hub.tensors import DTYPES, Tensor, widen
+from foredraft.hub.tensors import DTYPES, HEAD, Tensor, same_values, widen
 
-_HEAD = "lm_head.weight"
+_MOST_STEPS = 100_000
 _ACTIVATIONS = {
     "silu": Activation.silu,
     "swish": Activation.silu,
@@ -71,7 +72,7 @@ class Sublayer:
 class Graph:
     """Checks each tensor that a description names against the shape that the config implies."""
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str, context: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefixes: Sequence[str], context: int) -> None:
         if context < 1:
             raise ValueError(f"its context holds {context} tokens")
         self.context = context
@@ -82,7 +83,7 @@ class Graph:
         self.unfolding: Unfolding | None = None  # Set if it reads rows, and not tokens.
         self._attended = False  # Since the last sublayer.
         self._checkpoint = checkpoint
-        self._prefix = prefix  # A checkpoint of the bare model leaves it out.
+        self._prefixes = [*prefixes, ""]  # A checkpoint of the bare model has none.
 
     def unsupported(self, setting: str, value: object) -> ModelError:
         return UnsupportedError(
@@ -99,8 +100,10 @@ class Graph:
 
     def embedding(self, name: str, rows: int, width: int, tied: bool) -> Weights:
         """A tied table is saved once, and some tools keep the head's name for it."""
-        if tied and self._find(name) is None and self._find(_HEAD):
-            name = _HEAD
+        if tied and self._find(name) is None and self._find(HEAD):
+            name = HEAD
+        if self._checkpoint.outlined:  # An encoder and its decoder may prove to share theirs.
+            name = "embedding"
         return self.table(name, rows, width)
 
     def embed(self, table: Weights) -> Value:
@@ -184,11 +187,12 @@ class Graph:
         )
 
     def head(self, x: Value, embedding: Weights, tied: bool, bias: str = "") -> Value:
-        """`bias` names a row that a checkpoint may hold."""
+        """`bias` names a row that a checkpoint may hold. It may also repeat a tied table."""
         biases = [self._tensor(bias, 1, embedding.outputs)] if self._find(bias) else []
-        if tied and self._find(_HEAD) is None:
+        [table], stored = embedding.tensors, self._find(HEAD)
+        if tied and (stored is None or same_values(self._tensor(HEAD, *table.shape), table)):
             return self._product(x, embedding, biases, None)
-        return self._product(x, self.table(_HEAD, embedding.outputs, x.width), biases, None)
+        return self._product(x, self.table(HEAD, embedding.outputs, x.width), biases, None)
 
     def activate(self, x: Value, name: str, *, gated: bool = False) -> Value:
         if name not in _ACTIVATIONS:
@@ -265,14 +269,18 @@ class Graph:
     def _add(
         self, width: int, make: Callable[[Matrices], Operation], *inputs: Value | None
     ) -> Value:
+        if len(self.steps) >= _MOST_STEPS:
+            raise ValueError("it has too many layers")
         self.steps.append(Step(make, tuple(value for value in inputs if value is not None)))
         return Value(len(self.steps) - 1, width)
 
     def _find(self, name: str) -> Tensor | None:
-        tensors = self._checkpoint.tensors
-        return tensors.get(self._prefix + name) or tensors.get(name)
+        tensors = {} if self._checkpoint.outlined else self._checkpoint.tensors
+        return next(filter(None, (tensors.get(prefix + name) for prefix in self._prefixes)), None)
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
+        if self._checkpoint.outlined:  # No stored type is held in fewer bytes than this.
+            return Tensor(Path(name), 0, "BF16", shape)
         tensor, model = self._find(name), self._checkpoint.name
         cure = "Use the config.json that came with these weights."
         if tensor is None:

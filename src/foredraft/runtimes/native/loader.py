@@ -14,6 +14,7 @@ from foredraft.core.errors import ModelError, gist
 from foredraft.core.pausing import completed
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import same_values
+from foredraft.hub.unused_layers import point_out_unused_layers
 from foredraft.runtimes.native import calibration
 from foredraft.runtimes.native.architectures import describe
 from foredraft.runtimes.native.encoder import Encoder, Reading, Rows, unfolded
@@ -45,6 +46,8 @@ class Plan:
         graphs = [self._decoder]
         if self._pair:
             graphs += [self._pair.bridge, *(() if self._lender else self._pair.encoder)]
+        self._graphs = graphs
+        self._repeats_target = target is not None and target.checkpoint is checkpoint
         with self._explaining():
             self.bytes = sum(map(self._formats.size, {w for g in graphs for w in g.weights}))
         self.pass_bytes = sum(map(self._formats.size, self._decoder.weights))
@@ -52,6 +55,11 @@ class Plan:
     def load(
         self, runtime: _native.Runtime, advance: Callable[[int], None] = lambda size: None
     ) -> NativeModel:
+        if not self._repeats_target:
+            used = {tensor for graph in self._graphs for tensor in graph.tensors}
+            stored = self.checkpoint.tensors
+            names = [name for name, tensor in stored.items() if tensor in used]
+            point_out_unused_layers(self.checkpoint.name, stored, names)
         with self._explaining(), ThreadPoolExecutor(runtime.threads) as readers:
             return self._build(_Builder(runtime, self._formats, readers, advance))
 

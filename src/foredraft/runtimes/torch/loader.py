@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from foredraft.core.errors import ForedraftError, InputError, ModelError, gist, require_one_of
 from foredraft.core.machine import in_units
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.unused_layers import point_out_unused_layers
 from foredraft.runtimes.torch.devices import find_device, free_bytes
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.network import Network, enough_memory
@@ -61,13 +62,9 @@ class Plan:
         _require_generative(checkpoint)
         self._dtype = DTYPES[placement.dtype] if placement.dtype else _stored_dtype(checkpoint)
         sizes = [
-            math.prod(tensor.shape)
-            * (
-                self._dtype.itemsize
-                if tensor.dtype in _STORED
-                else _ITEM_BYTES.get(tensor.dtype, 1)
-            )
-            for tensor in checkpoint.tensors.values()
+            math.prod(shape)
+            * (self._dtype.itemsize if kind in _STORED else _ITEM_BYTES.get(kind, 1))
+            for kind, shape in checkpoint.shapes.values()
         ]
         self.size = sum(sizes)
         # What the devices cannot hold stays on the host, and the rest passes through it.
@@ -99,6 +96,7 @@ class Plan:
             [device] = self._devices
             self._require_room(device)
             device_map = None if device.type == "cpu" else {"": device}
+        checkpoint.tensors  # noqa: B018  Only now are the weights downloaded.
         with _quietly():
             module, report = getattr(transformers, _LOADERS[checkpoint.kind][0]).from_pretrained(
                 checkpoint.folder,
@@ -115,6 +113,7 @@ class Plan:
                 f"The weights of {checkpoint.name} do not fit its config.json: {min(unread)} is "
                 "missing or has another shape. Give a whole model that generates text."
             )
+        point_out_unused_layers(checkpoint.name, report["unexpected_keys"], module.state_dict())
         return module
 
     def _require_room(self, device: torch.device) -> None:
@@ -155,9 +154,9 @@ def _require_generative(checkpoint: Checkpoint) -> None:
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """That of the largest tensor, since norms are often kept wider."""
-    floats = [tensor for tensor in checkpoint.tensors.values() if tensor.dtype in _STORED]
-    largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
-    return _STORED[largest.dtype] if largest else torch.float32
+    floats = [(kind, shape) for kind, shape in checkpoint.shapes.values() if kind in _STORED]
+    largest = max(floats, key=lambda each: math.prod(each[1]), default=None)
+    return _STORED[largest[0]] if largest else torch.float32
 
 
 @contextmanager

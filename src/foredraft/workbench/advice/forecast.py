@@ -5,10 +5,13 @@ through the real hits and misses does not, and equals the formula when they are 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from foredraft.workbench.advice.tracks import MAX_GAMMA, Track
 from foredraft.workbench.intervals import Interval, jackknife, share
+
+WORTHWHILE = 1.05  # The least speed-up that is worth a draft.
 
 _BANDS = {"excellent": 0.7, "good": 0.5, "poor": 0.0}
 _AS_GOOD = 0.99  # Of the best speed-up. The shorter chain risks less.
@@ -40,6 +43,22 @@ class Forecast:
     speedup_interval: Interval | None
     speedup_by_gamma: list[float]  # From 0.
 
+    @property
+    def uncertain(self) -> bool:
+        """Whether the prompts are too few to bear out a gain, or to rule one out."""
+        if self.alpha is None or self.speedup_interval is None:
+            return self.alpha is not None
+        low, high = self.speedup_interval
+        return low <= 1 if self.speedup >= WORTHWHILE else high >= WORTHWHILE
+
+    @property
+    def grade(self) -> str:
+        """The band, if the evidence allows one."""
+        return "uncertain" if self.uncertain else self.band
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"band": self.grade}
+
 
 Text = tuple[Track, int]  # With the most tokens that its answer could have had.
 
@@ -64,16 +83,18 @@ def forecast(texts: Sequence[Text], prices: Prices) -> Forecast:
     times = [[_seconds(*text, g, prices) for text in texts] for g in range(MAX_GAMMA + 1)]
     speedups = [sum(times[0]) / sum(each) if sum(each) else 1.0 for each in times]
     gamma = next(g for g in range(1, len(times)) if speedups[g] >= _AS_GOOD * max(speedups[1:]))
+    interval = jackknife(list(zip(times[0], times[gamma], strict=True)), lambda a, b: a / b)
+    band = next(band for band, least in _BANDS.items() if (alpha or 0) >= least)
     return Forecast(
         len(texts),
         alpha,
         share(counts),
-        next(band for band, least in _BANDS.items() if (alpha or 0) >= least),
+        band,
         tries / max(tokens - len(texts), 1),
         gamma,
         tokens / sum(1 + len(list(steps(*text, gamma))) for text in texts),
         speedups[gamma],
-        jackknife(list(zip(times[0], times[gamma], strict=True)), lambda plain, ours: plain / ours),
+        interval,
         speedups,
     )
 

@@ -2,12 +2,9 @@
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import huggingface_hub as hub
 
 from foredraft.api.method import is_model, is_skipping
 from foredraft.api.models import SELF_DRAFTS, _suggesting_keywords
@@ -87,20 +84,10 @@ def require_room(target: Checkpoint, weights: str) -> None:
 
 def size_of(checkpoint: Checkpoint) -> Size | None:
     """From the headers of the weight files, which the Hub serves by themselves."""
-    if _is_here(checkpoint):
-        counts = [(each.dtype, math.prod(each.shape)) for each in checkpoint.tensors.values()]
-    else:
-        try:
-            counts = list(hub.get_safetensors_metadata(checkpoint.name).parameter_count.items())
-        except Exception:  # Offline, or a mirror without ranges. Loading will say what is amiss.
-            return None
+    if checkpoint.needs_download and not checkpoint.remote_tensors:
+        return None
+    counts = [(kind, math.prod(shape)) for kind, shape in checkpoint.shapes.values()]
     return Size(sum(n for _, n in counts), sum(n * _BYTES.get(kind, 1) for kind, n in counts))
-
-
-def _is_here(checkpoint: Checkpoint) -> bool:
-    files = [path.name for path in checkpoint.folder.glob("model*.safetensors")]
-    shards = re.search(r"-of-(\d+)\.", "".join(files))
-    return len(files) >= (int(shards[1]) if shards else 1)
 
 
 def _known(target: Checkpoint, size: Size | None) -> list[str]:

@@ -10,13 +10,11 @@ from typing import Any
 from foredraft.core.errors import ForedraftError, TorchMissingError
 from foredraft.drafters import FREE_DRAFTERS
 from foredraft.workbench.advice.costs import Costs, Timed
-from foredraft.workbench.advice.forecast import Forecast, Prices, forecast
+from foredraft.workbench.advice.forecast import WORTHWHILE, Forecast, Prices, forecast
 from foredraft.workbench.advice.screening import Candidate
 from foredraft.workbench.advice.tracks import MAX_GAMMA, Answer, Track, write
 from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.subject import Subject
-
-WORTHWHILE = 1.05
 
 _BATCH = 8
 # Passes are timed at each prompt's length, until they have had their time.
@@ -43,11 +41,11 @@ class Rating:
 
     @property
     def helps(self) -> bool:
-        return self.overall.speedup >= WORTHWHILE
+        return self.overall.speedup >= WORTHWHILE and not self.overall.uncertain
 
     def as_json(self) -> dict[str, Any]:
-        tasks = {task: asdict(each) for task, each in self.tasks.items()}
-        figures = {"cost_ratio": self.cost_ratio, **asdict(self.overall), "tasks": tasks}
+        tasks = {task: each.as_json() for task, each in self.tasks.items()}
+        figures = {"cost_ratio": self.cost_ratio, **self.overall.as_json(), "tasks": tasks}
         return {**asdict(self.candidate), **figures}
 
 

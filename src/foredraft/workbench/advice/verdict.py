@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from foredraft.core.machine import in_units
-from foredraft.workbench.advice.forecast import steps
+from foredraft.workbench.advice.forecast import WORTHWHILE, steps
 from foredraft.workbench.advice.recipes import recipes, speculation
 from foredraft.workbench.advice.screening import Candidate
-from foredraft.workbench.advice.survey import WORTHWHILE, Rating, Scored, Survey
+from foredraft.workbench.advice.survey import Rating, Scored, Survey
+from foredraft.workbench.provenance import provenance
 from foredraft.workbench.report.blocks import (
     Block,
     Chart,
@@ -26,6 +27,7 @@ from foredraft.workbench.report.blocks import (
     ranged,
 )
 from foredraft.workbench.subject import Skipped
+from foredraft.workbench.terms import terms
 
 _ENGINES = {
     "foredraft": "Foredraft",
@@ -56,10 +58,14 @@ class Advice:
         if best := self.best:
             speedup = f"{best.overall.speedup:.2f}x"
             return f"Use {shlex.join(speculation(best))}, for about {speedup} plain decoding."
+        unsure = next((rating for rating in self.ratings if rating.overall.uncertain), None)
+        if unsure and unsure.overall.speedup >= WORTHWHILE:
+            return _too_thin(unsure)
         if self.ratings:
+            cure = "Decode plainly, or train a better draft with foredraft distill."
             return (
-                f"Nothing will help: no candidate reaches {WORTHWHILE}x plain decoding here. "
-                "Decode plainly, or train a better draft with foredraft distill."
+                f"Nothing will help on these prompts: no candidate reaches {WORTHWHILE}x plain "
+                f"decoding here. {_too_thin(unsure) if unsure else cure}"
             )
         if all(each.refusal for each in self.candidates):
             return "Nothing will help: no candidate can draft for this model."
@@ -98,6 +104,8 @@ class Advice:
         if self.settings:
             yield Snippets("Settings", {_ENGINES[key]: code for key, code in self.settings.items()})
         if survey and self.ratings:
+            yield provenance({"": survey.subject}, survey.names)
+            yield terms("E", "v")
             yield _samples(survey.scored, self.ratings[0])
 
     def _caveats(self) -> Iterator[str]:
@@ -119,7 +127,12 @@ class Advice:
         overall, passes = rating.overall, self.survey.prices().passes
         if overall.alpha is None:
             return ["It never had a guess.", *rating.candidate.reasons]
-        reasons = [f"{overall.alpha:.0%} of its guesses are right, which is {overall.band}."]
+        judged = (
+            "but the prompts are too few to judge it"
+            if overall.uncertain
+            else f"which is {overall.band}"
+        )
+        reasons = [f"{overall.alpha:.0%} of its guesses are right, {judged}."]
         if overall.coverage < 0.9:
             reasons.append(f"It has a guess for {overall.coverage:.0%} of the tokens.")
         if rating.cost_ratio >= _DEAR_DRAFT:
@@ -131,6 +144,16 @@ class Advice:
         if high >= max(_UNEVEN * low, WORTHWHILE):
             reasons.append(f"It does best on {top} ({high:.1f}x), worst on {worst} ({low:.1f}x).")
         return [*reasons, *rating.candidate.reasons]
+
+
+def _too_thin(rating: Rating) -> str:
+    found = rating.overall
+    speedup = ranged(found.speedup, found.speedup_interval, unit="x")
+    return (
+        f"The evidence is too thin: on {counted(found.prompts, 'prompt')}, "
+        f"{rating.candidate.draft} is predicted at {speedup} plain decoding, so it may help or "
+        "slow you down. Give more prompts, and raise --limit and --minutes to match."
+    )
 
 
 def _metadata(candidates: Sequence[Candidate]) -> Table:
@@ -155,7 +178,7 @@ def _ranking(survey: Survey, ratings: Sequence[Rating]) -> Table:
         (
             f"{rank}. {rating.candidate.draft}",
             ranged(each.alpha, each.alpha_interval),
-            each.band,
+            each.grade,
             figure(rating.cost_ratio, ".3f"),
             str(each.gamma),
             figure(each.tokens_per_step),
@@ -180,7 +203,7 @@ def _tasks(ratings: Sequence[Rating]) -> Iterator[Block]:
             "" if index else task,
             rating.candidate.draft,
             ranged(each.alpha, each.alpha_interval),
-            each.band,
+            each.grade,
             str(each.gamma),
             figure(each.speedup, unit="x"),
         )
@@ -223,7 +246,8 @@ def _samples(scored: Sequence[Scored], rating: Rating) -> Samples:
     for each in scored:
         task = each.case.category
         samples.setdefault(task, Sample(task, each.case.text, _spans(each, rating)))
-    return Samples(f"Samples: {shlex.join(speculation(rating))}", [*samples.values()][:_SAMPLES])
+    title = f"{rating.candidate.draft}, at γ = {rating.overall.gamma}"
+    return Samples(f"Samples: {title}", [*samples.values()][:_SAMPLES])
 
 
 def _spans(answer: Scored, rating: Rating) -> list[Span]:

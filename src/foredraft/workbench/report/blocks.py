@@ -28,6 +28,14 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Facts:
+    """For a page, which is read later and by others. A terminal leaves them out."""
+
+    title: str
+    entries: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Snippets:
     title: str
     code: dict[str, str]  # By what it is for.
@@ -72,7 +80,7 @@ class Samples:
     samples: Sequence[Sample]
 
 
-Block = Prose | Table | Snippets | Chart | Samples
+Block = Prose | Table | Facts | Snippets | Chart | Samples
 
 
 def printable(text: str) -> str:

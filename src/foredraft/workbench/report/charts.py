@@ -1,6 +1,7 @@
 """Draws a chart as SVG."""
 
 import io
+import math
 import textwrap
 import warnings
 
@@ -21,6 +22,7 @@ _STYLE = {
     "axes.spines.right": False,
 }
 _WHISKER = "#444444"
+_LINEAR_REACH = 3  # Times the largest value.
 
 
 def svg(chart: Chart) -> bytes:
@@ -49,8 +51,7 @@ def _bars(axes: Axes, chart: Chart) -> None:
     axes.set_yticks(range(len(chart.groups)), [_short(group) for group in chart.groups])
     axes.invert_yaxis()
     axes.axvline(1, color=_WHISKER, linewidth=1, linestyle=":")
-    axes.set_xlim(0, _reach(chart))
-    axes.set_xlabel(chart.axis)
+    _fit(axes, "x", chart, chart.axis)
 
 
 def _curves(axes: Axes, chart: Chart) -> None:
@@ -61,7 +62,8 @@ def _curves(axes: Axes, chart: Chart) -> None:
             _dot(axes, point, color)
     axes.axhline(1, color=_WHISKER, linewidth=1, linestyle=":")
     axes.xaxis.set_major_locator(MaxNLocator(integer=chart.whole))
-    axes.set(xlabel=chart.axis, ylabel="speed-up", ylim=(0, _reach(chart)))
+    axes.set_xlabel(chart.axis)
+    _fit(axes, "y", chart, "speed-up")
 
 
 def _dot(axes: Axes, point: Point, color: str) -> None:
@@ -70,12 +72,20 @@ def _dot(axes: Axes, point: Point, color: str) -> None:
         axes.plot([point.x] * 2, point.interval, color=color, linewidth=1)
 
 
-def _reach(chart: Chart) -> float:
-    """The interval of two runs can be wide enough to flatten everything else."""
+def _fit(axes: Axes, side: str, chart: Chart, label: str) -> None:
+    """Shows every error bar whole. That of two runs can be so long that it would flatten all
+    else, and the axis then turns logarithmic beyond the largest value."""
     points = [point for each in chart.series for point in (*each.measured, *each.predicted)]
     top = max([1, *(point.y for point in points)])
     widest = max([top, *(point.interval[1] for point in points if point.interval)])
-    return 1.08 * min(widest, 1.4 * top)
+    if widest > _LINEAR_REACH * top:
+        knee = math.ceil(top)
+        decades = math.ceil(math.log10(widest / knee))
+        getattr(axes, f"set_{side}scale")("symlog", linthresh=knee, linscale=2 * decades)
+        ticks = [*MaxNLocator(4).tick_values(0, knee)[:-1], knee, widest := knee * 10**decades]
+        getattr(axes, f"set_{side}ticks")(ticks, [f"{tick:g}" for tick in ticks])
+        label += f" (logarithmic above {knee})"
+    axes.set(**{f"{side}lim": (0, 1.08 * widest), f"{side}label": label})
 
 
 def _short(label: str) -> str:

@@ -28,7 +28,7 @@ class Bart:
         return EncoderDecoder(encoder, settings, bridge, model.decoder())
 
     def graph(self, context: int) -> Graph:
-        return Graph(self.checkpoint, "model.", context)
+        return Graph(self.checkpoint, ["model."], context)
 
     def encoder(self) -> list[Graph]:
         g = self.graph(self.config.max_position_embeddings)

@@ -10,11 +10,12 @@ from foredraft.runtimes.native.rope import rotary_angles
 
 class Gemma(Llama):
     norm_offset = 1.0
+    # The larger Gemma 3 models also see. Their language model runs by itself, under any of the
+    # names that versions of transformers and fine-tuning tools have saved it with.
+    prefixes = ("model.", "model.language_model.", "language_model.model.", "language_model.")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        # The larger Gemma 3 models also see. Their language model runs by itself.
-        sees = checkpoint.model_type == "gemma3"
-        super().__init__(checkpoint, "language_model.model." if sees else "model.")
+        super().__init__(checkpoint)
         if self.config.use_bidirectional_attention:
             raise self.graph.unsupported("use_bidirectional_attention", True)
 

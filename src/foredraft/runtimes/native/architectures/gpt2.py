@@ -6,7 +6,7 @@ from foredraft.runtimes.native.graph import Graph, Value
 
 def describe(checkpoint: Checkpoint) -> Graph:
     c = checkpoint.config
-    g = Graph(checkpoint, "transformer.", c.n_positions)
+    g = Graph(checkpoint, ["transformer."], c.n_positions)
     width, heads, epsilon = c.n_embd, c.n_head, c.layer_norm_epsilon
     if c.add_cross_attention:
         raise g.unsupported("add_cross_attention", True)

@@ -10,10 +10,11 @@ from foredraft.runtimes.native.rope import rotary_angles
 
 class Llama:
     norm_offset = 0.0
+    prefixes: tuple[str, ...] = ("model.",)
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str = "model.") -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         c = self.config = checkpoint.config
-        self.graph = Graph(checkpoint, prefix, c.max_position_embeddings)
+        self.graph = Graph(checkpoint, self.prefixes, c.max_position_embeddings)
         self.heads, self.kv_heads = c.num_attention_heads, c.num_key_value_heads
         self.dim: int = getattr(c, "head_dim", None) or c.hidden_size // self.heads
 
@@ -97,15 +98,6 @@ class Llama:
         )
 
 
-class Mistral(Llama):
-    def window(self, layer: int) -> int | None:
-        window: int | None = self.config.sliding_window
-        return window
-
-    def has_bias(self, name: str) -> bool:
-        return False
-
-
 class Alternating(Llama):
     """Each layer has a sliding window or not, as the config lists them."""
 
@@ -114,3 +106,14 @@ class Alternating(Llama):
         if kind not in ("full_attention", "sliding_attention"):
             raise self.graph.unsupported("a layer's type", kind)
         return self.config.sliding_window if kind == "sliding_attention" else None
+
+
+class Mistral(Alternating):
+    def window(self, layer: int) -> int | None:
+        if self.config.model_type == "ministral":  # As transformers reads one with layer_types.
+            return super().window(layer)
+        window: int | None = self.config.sliding_window
+        return window
+
+    def has_bias(self, name: str) -> bool:
+        return False

@@ -15,8 +15,8 @@ def describe(checkpoint: Checkpoint) -> EncoderDecoder:
     c = checkpoint.config
     heads, inner, epsilon = c.num_heads, c.num_heads * c.d_kv, c.layer_norm_epsilon
     buckets, reach = c.relative_attention_num_buckets, c.relative_attention_max_distance
-    encoder, bridge = (Graph(checkpoint, "", checkpoint.source_limit) for _ in range(2))
-    decoder = Graph(checkpoint, "", _CONTEXT)
+    encoder, bridge = (Graph(checkpoint, [], checkpoint.source_limit) for _ in range(2))
+    decoder = Graph(checkpoint, [], _CONTEXT)
     if not buckets // 2 < reach <= _FARTHEST:
         raise decoder.unsupported("relative_attention_max_distance", reach)
 
