@@ -156,9 +156,9 @@ INLINE F32 load_f16(const void* from) {
 #endif
 }
 
-// Saturates at the largest finite value.
+// Saturates at the largest finite value. A NaN stays one, which `clamp` would not let it.
 INLINE U16 to_f16(F32 x) {
-  x = clamp(x, -65504.0f, 65504.0f);
+  x = smaller(splat(65504.0f), larger(splat(-65504.0f), x));
 #if defined(SIMD_AVX512)
   return (U16)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(SIMD_AVX2)
@@ -167,7 +167,7 @@ INLINE U16 to_f16(F32 x) {
   return (U16)vcvt_f16_f32(x);
 #else
   const U32 bits = (U32)(absolute(x) * 0x1p-112f);
-  const U32 rounded = (bits + 0xfffu + (bits >> 13 & 1u)) >> 13;
+  const U32 rounded = (bits + 0xfffu + (bits >> 13 & 1u)) >> 13 | ((U32)(x != x) & 0x7e00u);
   return __builtin_convertvector(rounded | ((U32)x >> 16 & 0x8000u), U16);
 #endif
 }

@@ -8,7 +8,11 @@ from queue import Queue
 import pytest
 
 from foredraft import LLM
+from foredraft.api.options import checked
 from foredraft.api.prompts import Encoded
+from foredraft.core.contracts import PREFILL_ROWS
+from foredraft.runtimes.native.encoder import Encoder
+from foredraft.runtimes.native.model import NativeModel
 
 SHARED = list(range(100, 180))
 
@@ -147,3 +151,104 @@ def test_callers_that_wait_are_served_by_the_background_thread(target, llm, monk
         pieces = list(served.stream([1], max_tokens=100))
     assert pieces[-1].result.token_ids == llm.generate([1], max_tokens=100).token_ids
     assert [thread.name for thread in threads] == ["foredraft-engine"]
+
+
+def started(llm, prompt, **options):
+    """A request that has been submitted, and the pieces or errors that it has been given."""
+    runner, events = llm._runner, []
+    order = runner.order(runner.encoder.prompt(prompt, True), checked(options))
+    return runner.scheduler.submit(order, events.append), events
+
+
+def steps_until(llm, done):
+    """Takes steps, and counts them."""
+    count = 0
+    while not done():
+        count += 1
+        with llm._runner.scheduler.between_steps():
+            llm._runner.scheduler._step()
+    return count
+
+
+@pytest.fixture(scope="module")
+def roomy(checkpoint):
+    return checkpoint("llama", chat=True, eos_token_id=None, max_position_embeddings=8192)
+
+
+@pytest.mark.parametrize(("length", "most"), [(2, 1), (500, 4)])
+def test_a_short_prompt_overtakes_long_ones(roomy, length, most):
+    llm = LLM(roomy, draft="none", threads=1)
+    long = [started(llm, [n] * 8000, max_tokens=1) for n in (1, 2)]
+    steps_until(llm, lambda: long[0][0].task)
+    _, events = started(llm, [3] * length, max_tokens=2)
+    assert steps_until(llm, lambda: events) <= most
+    assert long[0][0].task.slot.cache.length >= PREFILL_ROWS * 1.5
+    assert long[1][0].task is None
+
+
+def test_a_chats_next_turn_is_as_short_as_its_new_tokens(roomy):
+    llm = LLM(roomy, draft="none", threads=1)
+    llm.generate([5] * 2000, max_tokens=1)
+    long, _ = started(llm, [1] * 3000, max_tokens=1)
+    steps_until(llm, lambda: long.task)
+    _, events = started(llm, [5] * 2000 + [6] * 9, max_tokens=2)
+    assert steps_until(llm, lambda: events) == 1
+
+
+def test_short_prompts_that_never_end_do_not_starve_a_long_one(roomy):
+    llm = LLM(roomy, draft="none", prefix_cache_mb=0, threads=1)
+    _, events = started(llm, [1] * 10 * PREFILL_ROWS, max_tokens=1)
+    assert steps_until(llm, lambda: events or not started(llm, [2] * 300, max_tokens=1)) <= 20
+
+
+@pytest.mark.parametrize(
+    "options", [{"gamma": 3}, {"gamma": 2, "beams": 2}], ids=["chain", "beams"]
+)
+def test_a_draft_models_long_prefill_takes_turns_with_other_requests(roomy, passes, options):
+    llm = LLM(roomy, draft=roomy, threads=1)
+    expected = llm.generate([1] * 1500, max_tokens=6, **{**options, "gamma": 0}).token_ids
+    passes.clear()
+    started(llm, [2], draft="none")
+    result = llm.generate([1] * 1500, max_tokens=6, **options)
+    target = llm._runner.engine.model
+    order = "".join(
+        "t" if model is target else "D" * (len(s[0].tokens) > 99) for model, s in passes
+    )
+    assert (order.count("D"), "DD" in order) == (6, False)
+    assert (result.token_ids, result.stats.accepted > 0) == (expected, True)
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_others_go_on_beside_a_long_source_and_its_client_can_leave(checkpoint, monkeypatch, kind):
+    monkeypatch.setattr("foredraft.runtimes.native.encoder.SLICE_SECONDS", 0)
+    folder = checkpoint(kind, eos_token_id=None, max_position_embeddings=4000)
+    llm, source = LLM(folder, draft="none", threads=1), [n % 200 for n in range(3000)]
+    long, heard = started(llm, source, max_tokens=2)
+    assert len(llm.generate([3, 4], max_tokens=5).token_ids) == 5
+    assert (long.starting is not None, heard) == (True, [])
+    work = weakref.ref(long.starting)
+    long.cancel()
+    assert (work(), llm._runner.scheduler.running) == (None, 0)
+
+
+def test_answers_to_one_long_source_wait_for_one_encoding(checkpoint, monkeypatch):
+    monkeypatch.setattr("foredraft.runtimes.native.encoder.SLICE_SECONDS", 0)
+    runs, run = [], Encoder.run
+    monkeypatch.setattr(Encoder, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    results = LLM(checkpoint("t5"), draft="none").generate([[7] * 99] * 3, max_tokens=9)
+    assert len(runs) == len({tuple(result.token_ids) for result in results}) == 1
+
+
+def test_a_batched_pass_that_fails_is_logged_without_its_message(target, monkeypatch, caplog):
+    forward = NativeModel.forward
+
+    def alone_only(model, segments):
+        if len(segments) > 1:
+            raise RuntimeError(f"a {'secret'}")
+        return forward(model, segments)
+
+    monkeypatch.setattr(NativeModel, "forward", alone_only)
+    assert len(LLM(target, draft="none").generate([[1], [2]], max_tokens=1)) == 2
+    assert "2 requests" in caplog.text
+    assert "RuntimeError" in caplog.text
+    assert "a secret" not in caplog.text

@@ -8,6 +8,7 @@ import pytest
 
 from foredraft import LLM, Piece
 from foredraft.cli.terminal import show
+from foredraft.core.text_input import stdin_is_fed
 from foredraft.engine.loop import Engine
 
 
@@ -174,3 +175,32 @@ def test_output_is_utf8_whatever_the_locale(model, tmp_path):
         check=True,
     )
     assert "Grüße" in done.stdout.decode()
+
+
+def test_stdin_is_added_to_the_prompt_only_on_request(run, model):
+    def answer(*arguments, **pipe):
+        _, out, err = run("generate", *arguments, "--max-tokens", 6, "--json", **pipe)
+        return json.loads(out)["token_ids"], "--stdin" in err
+
+    both, alone = answer("Which word?\n\nIt is plum.")[0], answer("Which word?")[0]
+    assert both != alone
+    assert answer("Which word?", "--stdin", stdin=b"It is plum.\r\n") == (both, False)
+    assert answer("Which word?", "--stdin") == answer("Which word?") == (alone, False)
+    assert answer("--stdin", stdin=b"Which word?") == (alone, False)
+    assert answer("Which word?", stdin=b"It is plum.") == (alone, True)
+    assert sys.stdin.read() == "It is plum."
+
+
+@pytest.mark.parametrize(
+    ("data", "closed", "fed"), [(b"a", True, True), (b"", False, True), (b"", True, False)]
+)
+def test_a_pipe_is_noticed_and_stays_unread(monkeypatch, data, closed, fed):
+    ours, theirs = os.pipe()
+    with open(ours) as pipe, open(theirs, "wb", 0) as writer:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        writer.write(data)
+        if closed:
+            writer.close()
+        assert stdin_is_fed() == fed
+        writer.close()
+        assert pipe.read() == data.decode()

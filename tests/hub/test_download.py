@@ -6,6 +6,7 @@ The Hub library reads its variables on import, so each fetch is a process of its
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -16,14 +17,24 @@ import pytest
 
 NAME, COMMIT, TOKEN = "maker/model", "c" * 40, "hf_made_up"
 FETCH = """
-import sys
+import json, sys
+if "torch" not in sys.argv[-1]:
+    sys.modules["torch"] = None
 from foredraft.core.errors import ModelError
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.architectures import describe
 
 try:
     checkpoint = Checkpoint(sys.argv[1])
-    describe(checkpoint) if sys.argv[2:] else checkpoint.tensors
+    if sys.argv[2:] == ["describe"]:
+        describe(checkpoint)
+    elif sys.argv[2:] == ["templates"]:
+        print(*sorted(checkpoint.tokenizer.templates), end=" ")
+    elif sys.argv[2:]:
+        from foredraft import LLM
+
+        LLM(sys.argv[1], **json.loads(sys.argv[2]))
+    checkpoint.tensors
     print("fetched")
 except ModelError as error:
     print(error)
@@ -32,10 +43,16 @@ except ModelError as error:
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.running.wait()
         status, headers, body = self.server.answer(
             urlsplit(self.path).path, self.headers["Authorization"] == f"Bearer {TOKEN}"
         )
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        if status == 200 and (span := self.headers["Range"]):
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            status, body = 206, body[first : last + 1]
+        elif self.command == "GET":
+            self.server.downloads.append(self.path)
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
@@ -54,12 +71,15 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.files, self.access, self.paths = home, {}, "public", []
+        self.downloads, self.running = [], threading.Event()
+        self.running.set()
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
 
     def publish(self, folder):
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
 
     def stop(self):
+        self.running.set()
         self.shutdown()
         self.server_close()
 
@@ -78,7 +98,7 @@ class Hub(ThreadingHTTPServer):
             return 200, {}, {"id": NAME, "sha": COMMIT}
         if self.access == "gated" and not authorized:
             return 401, {"X-Error-Code": "GatedRepo"}, {"error": "Access is restricted"}
-        if (name := path.partition(f"{COMMIT}/")[2]) not in self.files:
+        if (name := re.split(f"{COMMIT}/|main/", path)[-1]) not in self.files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
         return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{digests[name]}"'}, self.files[name]
 
@@ -183,3 +203,37 @@ def test_deleting_truncated_weights_as_advised_mends_the_model(hub):
     assert f"Delete {blob} and download it again" in hub.fetch()
     blob.unlink()
     assert hub.fetch() == "fetched"
+
+
+def test_downloaded_model_starts_although_the_hub_hangs(hub):
+    assert hub.fetch() == "fetched"
+    hub.running.clear()
+    assert hub.fetch() == "fetched"
+
+
+def test_further_chat_templates_are_fetched(hub):
+    hub.files |= {"chat_template.jinja": b"one", "additional_chat_templates/tool_use.jinja": b"two"}
+    assert hub.fetch(NAME, "templates") == "one two fetched"
+    next(hub.home.glob("**/tool_use.jinja")).unlink()  # As the first release left its downloads.
+    assert hub.fetch(NAME, "templates", HF_HUB_OFFLINE="1") == "one fetched"
+
+
+@pytest.mark.parametrize("role", ["target", "quantized", "draft", "torch"])
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(
+    hub, checkpoint, role
+):
+    config = json.loads(hub.files["config.json"]) | {"hidden_size": 1 << 16}
+    hub.files["config.json"] = json.dumps(
+        config | {"intermediate_size": 1 << 23, "num_hidden_layers": 20}
+    ).encode()
+    huge = {"dtype": "BF16", "shape": [10**7, 10**6], "data_offsets": [0, 2 * 10**13]}
+    header = json.dumps({"model.embed_tokens.weight": huge}).encode()
+    hub.files["model.safetensors"] = len(header).to_bytes(8, "little") + header
+    model, options = {
+        "target": (NAME, {}),
+        "quantized": (NAME, {"weights": "int4"}),
+        "draft": (str(checkpoint()), {"draft": NAME}),
+        "torch": (NAME, {"runtime": "torch", "device": "cpu"}),
+    }[role]
+    assert "GB of memory, but only" in hub.fetch(model, json.dumps(options))
+    assert not any(path.endswith(".safetensors") for path in hub.downloads)

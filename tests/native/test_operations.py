@@ -156,3 +156,8 @@ def test_top_k_gives_no_chance_to_ranks_that_no_token_fills():
     assert tokens[0, 0] == 1
     assert ((tokens >= 0) & (tokens < 3)).all()
     assert probabilities.tolist() == [[1, 0, 0, 0], [0, 0, 0, 0]]
+
+
+def test_top_k_names_no_token_twice():
+    logits = np.float32([[7, -np.inf, 5, np.nan, -np.inf]])
+    assert _native.top_k(logits, 4)[0].tolist() == [[0, 2, 1, 3]]

@@ -9,6 +9,7 @@ from native.parts import (
     chain,
     error,
     every_kernel_set,
+    matrix,
     normal,
     run,
     runtime,
@@ -138,3 +139,41 @@ def test_given_rows_must_be_one_for_each_token(rows):
     program = reading(runtime(), 4)
     with pytest.raises(ValueError, match="given rows"):
         program.forward([chain(program.new_cache(Format.f32), [0, 0])], [], given=rows)
+
+
+def encoder(own):
+    program = _native.Program(own, 999)
+    x = program.add(_native.given(WIDTH), [])
+    x = program.add(_native.add_positions(matrix(own, Format.f32, normal(999, WIDTH))[0]), [x])
+    for format in (Format.bf16, Format.int8):
+        weights = matrix(own, format, normal(3 * WIDTH, WIDTH) / 8)[0]
+        h = program.add(_native.linear(weights, [], False), [x])
+        bias = normal(HEADS, 41).ravel().tolist()
+        h = program.add(_native.attention(HEADS, HEADS, DIM, 0.25, 0, 0, 0, False, bias), [h])
+        x = program.add(_native.add(WIDTH), [x, h])
+    return program
+
+
+@pytest.mark.parametrize("length", [1, 264, 265, 600])
+def test_a_pass_that_pauses_gives_the_bits_of_one_that_does_not(length):
+    program, rows = encoder(runtime()), normal(length, WIDTH)
+    expected = forward(program, program.new_cache(Format.f32), rows)
+    paused = _native.EncoderPass(program, program.new_cache(Format.f32), [0] * length, rows.copy())
+    slices = 1
+    while not paused.advance(0):
+        forward(program, program.new_cache(Format.f32), rows[:9] + 1)
+        slices += 1
+    assert slices == 10 * -(-length // 264)
+    assert same_bits(paused.result(), expected)
+
+
+def test_a_paused_pass_checks_what_python_does_meanwhile():
+    program, rows = encoder(runtime()), normal(300, WIDTH)
+    with pytest.raises(ValueError, match="do not fit"):
+        _native.EncoderPass(program, program.new_cache(Format.f32), [0] * 301, rows)
+    paused = _native.EncoderPass(program, cache := program.new_cache(Format.f32), [0] * 300, rows)
+    with pytest.raises(ValueError, match="not finished"):
+        paused.result()
+    cache.release_after(0)
+    with pytest.raises(ValueError, match="changed during a pass"):
+        paused.advance(1)

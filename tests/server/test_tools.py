@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -6,6 +7,7 @@ import jsonschema
 import openai
 import pytest
 import tiny
+from grammar.hostile import CRASHING, HOSTNAME
 from hypothesis import given
 from hypothesis import strategies as st
 from server.hosting import HELLO, hosted, ids
@@ -193,6 +195,95 @@ def test_unsound_tools_are_refused(served):
         with pytest.raises(openai.BadRequestError) as raised:
             served[0].chat(**fields)
         assert raised.value.param == param
+
+
+@pytest.mark.parametrize("stop", ["\n", ",", " ", '"', "_", "}"])
+@pytest.mark.parametrize("choice", ["auto", NAMED], ids=["auto", "forced"])
+def test_a_stop_string_cuts_no_call(served, stop, choice):
+    host, model = served
+    with leaning(model, model.call_format.written(CALLS)):
+        (found,) = host.chat(stop=stop, tool_choice=choice, **ASKED).choices
+    assert (found.message.content, called(found)) == (None, [("weather", ARGUMENTS)])
+    assert found.finish_reason == "tool_calls"
+
+
+def test_a_stop_string_still_ends_the_text_around_calls(served):
+    host, model = served
+    with leaning(model, "No need. Really."):
+        assert host.chat(stop=".", **ASKED).choices[0].message.content == "No need"
+    with leaning(model, '{"city": "Oslo", "days": 1}'):
+        assert host.chat(stop=",", **ASKED).choices[0].message.content == '{"city": "Oslo"'
+    with leaning(model, model.call_format.written(CALLS) + "\nResult: rain"):
+        (found,) = host.chat(stop="\nResult", **ASKED).choices
+    assert (found.message.content, called(found)) == (None, [("weather", ARGUMENTS)])
+
+
+def test_a_call_cut_inside_its_closing_tag_leaves_no_content(served):
+    host, model = served
+    with leaning(model, model.call_format.written(CALLS)):
+        length = host.chat(**ASKED).usage.completion_tokens
+        cut = len(model.tokenizer.encode(model.call_format.closing, 99, add_special_tokens=False))
+        (found,) = host.chat(**{**ASKED, "max_tokens": length - 1 - (cut + 1) // 2}).choices
+    assert (found.message.content, called(found)) == (None, [("weather", ARGUMENTS)])
+
+
+@pytest.mark.parametrize("arguments", ['{"city": ', "[]", "NaN", '"\\ud800"', "[" * 99])
+def test_an_earlier_call_with_malformed_arguments_is_shown_as_it_was(served, arguments):
+    earlier = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    mended = {
+        **earlier,
+        "function": {"name": "f", "arguments": json.dumps({"malformed_arguments": arguments})},
+    }
+    result = {"role": "tool", "tool_call_id": "1", "content": "That is no JSON."}
+    found, expected = (
+        served[0].chat([*HELLO, {"role": "assistant", "tool_calls": [each]}, result]).choices
+        for each in (earlier, mended)
+    )
+    assert found == expected
+
+
+def tool_of(name, strict=False, **properties):
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": schema, "strict": strict}}
+
+
+def test_a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced(served):
+    code = {"type": "string", "pattern": "^[0-9]{3}$"}
+    secret = {"type": "string", "pattern": "^(?=.*[0-9]).+$", "maxLength": 4}
+    huge = {"type": "number", "maximum": 3.4e38, "minimum": 0}
+    tools = [tool_of("login", code=code, secret=secret), tool_of("scale", by=huge)]
+    fields = {**ASKED, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    with leaning(served[1], served[1].call_format.opening + '{"name": "login'):
+        ((_, arguments),) = called(served[0].chat(**fields).choices[0])
+    assert re.fullmatch(code["pattern"], arguments["code"])
+    assert len(arguments["secret"]) <= 4
+
+
+@pytest.mark.parametrize(
+    ("tool", "cause"),
+    [
+        (tool_of("culprit", True, a={"pattern": "(?=a)"}), "look-ahead.*'\\(\\?=a\\)'"),
+        (tool_of("culprit", a={"type": "sandwich"}), "sandwich"),
+        (tool_of("culprit", a={"const": 2**53 + 1}), "written exactly"),
+        (tool_of("culprit", a=CRASHING), "too complex"),
+        (
+            tool_of("culprit", a=HOSTNAME),
+            "lexer error",
+        ),
+    ],
+    ids=["strict", "invalid", "rounded", "crashing", "in the course of the answer"],
+)
+def test_a_refusal_names_the_tool_and_quotes_no_grammar(served, tool, cause):
+    fields = {**ASKED, "tools": [WEATHER, tool], "tool_choice": "required"}
+    arguments = served[1].call_format.key + '": {"a": "' + "a" * 300
+    with (
+        leaning(served[1], served[1].call_format.opening + '{"name": "culprit", "' + arguments),
+        pytest.raises(openai.BadRequestError, match=cause) as refusal,
+    ):
+        served[0].chat(**fields)
+    message = refusal.value.body["message"]
+    assert message.startswith("tools: The parameters of culprit cannot be followed")
+    assert not re.search("<state>|%json|start:|verbose", message)
 
 
 def test_a_template_that_shows_no_format_allows_only_forced_calls(tmp_path):

@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub as hub
@@ -210,3 +211,20 @@ def test_the_transformers_settings_run_and_check_gamma_guesses(target, lookup):
     scope["model"].register_forward_hook(lambda _, __, output: rows.append(output.logits.shape[1]))
     exec(call, scope)
     assert rows[0] == 3
+
+
+@pytest.mark.parametrize(("repeats", "thin"), [(1, True), (12, False)])
+def test_a_gain_that_the_prompts_do_not_bear_out_is_not_recommended(llm, priced, repeats, thin):
+    priced(0.01, lambda rows: 0.8 + 0.2 * rows)
+    survey = surveyed(llm, ["self:int8"], CASES[:1])
+    right = [[9] * 60, [9] * 60, [0, 1] * 30]
+    survey.scored = repeats * [
+        replace(survey.scored[0], tracks={"self:int8": Track([9] * 60, each)}) for each in right
+    ]
+    advice = Advice("m", survey.candidates, survey=survey)
+    found = advice.as_json()
+    (rated,) = found["candidates"]
+    assert (rated["speedup"] > 1.1, rated["speedup_interval"][0] < 1) == (True, thin)
+    assert ("too thin" in found["verdict"], found["best"] is None) == (thin, thin)
+    for word in ("excellent", "--gamma"):
+        assert (word in json.dumps(found), word in repr(list(advice.blocks()))) == (not thin,) * 2

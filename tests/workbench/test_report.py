@@ -7,13 +7,14 @@ from xml.etree import ElementTree
 import pytest
 
 from foredraft import ForedraftError
-from foredraft.workbench.report import blocks, files, page, terminal
+from foredraft.workbench.report import blocks, charts, files, page, terminal
 
 TEXT = '_<script>"$\\frac$[b]{{ 7*7 }}\x1b[2J\ud800漢'
 SHOWN = '_<script>"$\\frac$[b]{{ 7*7 }}\\x1b[2J\\ud800漢'
 BLOCKS = [
     blocks.Prose(TEXT, [TEXT]),
     blocks.Table(TEXT, [TEXT], [[TEXT]], TEXT),
+    blocks.Facts(TEXT, {TEXT: TEXT}),
     blocks.Snippets(TEXT, {TEXT: TEXT}),
     blocks.Chart(TEXT, "x", [blocks.Series(TEXT, [blocks.Point(0, 2, (1, 3))])], [TEXT]),
     blocks.Samples(TEXT, [blocks.Sample(TEXT, TEXT, [(TEXT, "guess")])]),
@@ -25,7 +26,7 @@ def test_text_stays_text_in_the_page_and_its_charts():
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
     parser.feed(page.html("Title", BLOCKS).encode().decode())
-    assert texts.count(SHOWN) == 14
+    assert texts.count(SHOWN) == 17
     assert not {tag for tag, _ in tags} & {"script", "link"}
     (source,) = [attributes["src"] for _, attributes in tags if "src" in attributes]
     chart = ElementTree.fromstring(
@@ -64,3 +65,13 @@ def test_a_bad_path_is_refused_and_nothing_is_touched(tmp_path, names, force, me
     with pytest.raises(ForedraftError, match=message):
         files.require_writable([tmp_path / name for name in names], force, tmp_path / "prompts")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("taken", "mine")]
+
+
+@pytest.mark.parametrize("groups", [(), ("task",)], ids=["curves", "bars"])
+@pytest.mark.parametrize("high", [1.3, 2.5, 3.7, 148.0])
+def test_an_error_bar_is_drawn_whole(monkeypatch, groups, high):
+    drawn = []
+    monkeypatch.setattr(charts.Figure, "savefig", lambda figure, *a, **k: drawn.extend(figure.axes))
+    series = blocks.Series("s", [blocks.Point(0, 1.2, (0.1, high))])
+    charts.svg(blocks.Chart("title", "axis", [series], groups))
+    assert (drawn[0].get_xlim() if groups else drawn[0].get_ylim())[1] > high

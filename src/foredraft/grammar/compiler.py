@@ -26,7 +26,7 @@ class Limits:
 
 
 # docs/limits.md states these.
-COMPILING = Limits(5, 512 << 20)
+COMPILING = Limits(10, 256 << 20)
 MATCHING = Limits(2, 512 << 20)
 DRAFTING = Limits(0.5, 128 << 20)
 

@@ -73,10 +73,14 @@ class TargetConstraint:
                     return None
             return matcher.ask("mask", tokens)
         except GrammarError as error:
+            # Another branch or another answer may have been the cause, so it parses afresh. After
+            # a crash the answers stay together, or each might take all the memory allowed.
             matcher.close()
-            self._matcher = Matcher(self._worker, self.end_tokens)
-            # Another branch, or another answer in the same worker, may have been the cause.
-            if self._retried or not (matcher.rolled_back or isinstance(error, WorkerEndedError)):
+            crashed = isinstance(error, WorkerEndedError)
+            self._matcher = Matcher(
+                self._worker if crashed else self._worker.twin(), self.end_tokens
+            )
+            if self._retried:
                 raise
         self._retried = True
         return self._mask(tokens)

@@ -23,11 +23,17 @@ class Reply:
 
 
 class MatcherWorker:
-    """One process for the answers of one request. It starts on first use, and again if it ends."""
+    """One process for the answers of one request. It starts on first use, and again if it ends.
+
+    Its matchers share llguidance's lexer, and so its caches, its budget and its first error.
+    """
 
     def __init__(self, compiled: Compiled, limits: Limits) -> None:
         self._compiled, self._limits = compiled, limits
         self._channel: Channel | None = None
+
+    def twin(self) -> "MatcherWorker":
+        return MatcherWorker(self._compiled, self._limits)
 
     def new_matcher(self) -> Channel:
         if self._channel:
@@ -42,7 +48,6 @@ class Matcher:
     """It is of no more use after a `GrammarError`."""
 
     def __init__(self, worker: MatcherWorker, end_tokens: Collection[int]) -> None:
-        self.rolled_back = False  # Whether it has parsed tokens that it then had to drop.
         self._worker, self._end_tokens = worker, frozenset(end_tokens)
         self._channel: Channel | None = None
         self._parsed: list[int] = []
@@ -67,7 +72,6 @@ class Matcher:
                 channel.send(back=back, tokens=fresh, want=question)
                 del self._parsed[shared:]
                 self._unanswered, self._overdue = (key, fresh), False
-                self.rolled_back |= back > 0
             # A reply that has held up one step does not hold up the next.
             if not channel.is_readable(0 if self._overdue else seconds_left()):
                 self._overdue = True

@@ -19,18 +19,20 @@ class CallSyntax:
         self.sign = form.trigger or form.opening.lstrip() + "{"  # With which calls begin.
         self.markers = {token: marker for marker, token in form.tokens.items()}
         framing = form.opening + (form.separator or "") + form.closing
-        self._marks = {*MARKER.findall(framing), *MARKER.sub("", framing)}
-        frames = map(re.escape, sorted(self._marks, key=len, reverse=True))
-        self._framing = re.compile("(?:" + "|".join([*frames, r"\s"]) + ")*")
+        marks = sorted({*MARKER.findall(framing), *MARKER.sub("", framing)}, key=len, reverse=True)
+        frames = "(?:" + "|".join([*map(re.escape, marks), r"\s"]) + ")*"
+        cut_tags = "|".join(re.escape(mark[:end]) for mark in marks for end in range(len(mark)))
+        self._framing, self._cut_framing = re.compile(frames), re.compile(f"{frames}(?:{cut_tags})")
 
     def read(self, text: str) -> tuple[list[Json], str]:
-        """The sound calls that a text starts with, and what follows them and their tags."""
+        """The sound calls that a text starts with, and what follows them and their tags.
+
+        A tag that is cut short is no text."""
         calls: list[Json] = []
-        while found := self._call(text := self._framing.sub("", text, count=1)):
+        while found := self._call(rest := self._framing.sub("", text, count=1)):
             call, text = found
             calls.append(call)
-        cut_tag = any(mark.startswith(text) for mark in self._marks)
-        return calls, "" if cut_tag else text
+        return calls, "" if self._cut_framing.fullmatch(text) else rest
 
     def is_unfinished_call(self, text: str) -> bool:
         """Whether more text could make a call of this JSON."""

@@ -1,5 +1,8 @@
+import base64
 import csv
 import json
+import re
+from importlib.metadata import version
 
 import pytest
 
@@ -51,6 +54,14 @@ def test_it_writes_csv_and_a_report_with_its_charts(run, model, prompts, tmp_pat
     assert run("bench", "--prompts", prompts, "--draft", model, "--max-tokens", 12, *files)[0] == 0
     for part in ("Chart: Speed-up by task", "Chart: Speed against γ", '<pre><span class="plain">'):
         assert part in report.read_text()
+    facts = dict(re.findall("<dt>(.*)</dt><dd>(.*)</dd>", report.read_text()))
+    assert {"CPU", "α", "E", "c", "v"} <= facts.keys()
+    assert (facts["Threads"], facts["Weights"]) == ("1", "as stored, F32")
+    assert facts["Version"] == f"Foredraft {version('foredraft')}"
+    assert facts["Draft"].startswith(f"none (plain); {model} (speculative, gamma 1")
+    assert facts["Command"].startswith(f"foredraft bench --model {model} --threads 1 --prompts")
+    (chart,) = re.findall('against γ" src="[^,]*,([^"]*)', report.read_text())
+    assert re.findall("fixed γ|speculative", base64.b64decode(chart).decode()) == ["fixed γ"]
     rows = list(csv.DictReader((tmp_path / "r.csv").read_text("utf-8-sig").splitlines()))
     assert {row["task"] for row in rows} == {"[b]old", "'=qa", "overall"}
     assert (rows[-2]["configuration"], rows[-2]["guesses_per_step"][0]) == ("gamma 3", "2")

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -107,7 +108,18 @@ def test_long_rope_ends_the_context_where_its_factors_would_change(checkpoint):
     assert load(folder).context == 160
 
 
-def test_the_language_model_of_a_gemma_that_also_sees_matches_transformers(tmp_path):
+def test_a_mistral_with_layer_types_has_a_window_only_on_those_layers(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("mistral"), tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "config.json"
+    kinds = {"layer_types": ["full_attention", "sliding_attention"]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | kinds))
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_the_language_model_of_a_gemma_that_also_sees_matches_transformers(
+    tmp_path, caplog, original_names
+):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = transformers.Gemma3Config(
         text_config={**tiny.CONFIGS["gemma3_text"], "vocab_size": 300, "initializer_range": 0.2},
@@ -115,8 +127,13 @@ def test_the_language_model_of_a_gemma_that_also_sees_matches_transformers(tmp_p
         mm_tokens_per_image=4,
     )
     torch.manual_seed(0)
-    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(
+        tmp_path, save_original_format=original_names
+    )
+    prefix = "language_model.model" if original_names else "model.language_model"
+    assert f"{prefix}.norm.weight" in Checkpoint(str(tmp_path)).tensors
     assert_matches_transformers(tmp_path)
+    assert "unused" not in caplog.text
 
 
 def test_a_trimmed_head_is_soft_capped_like_a_whole_one(checkpoint):

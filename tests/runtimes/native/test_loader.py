@@ -1,13 +1,15 @@
 import json
 import shutil
+from datetime import datetime
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from runtimes.passes import divergence, load, loaded, prefill, reference, text
+from runtimes.passes import divergence, load, loaded, prefill, reference, same_bits, text
 from safetensors.torch import load_file, save_file
 
-from foredraft import _native
+from foredraft import LLM, _native
 from foredraft.core.errors import ModelError
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.loader import WEIGHT_FORMATS, Plan
@@ -118,3 +120,87 @@ def test_memory_that_runs_out_while_loading_gives_a_cure(checkpoint, monkeypatch
 
     monkeypatch.setattr("foredraft.hub.tensors.Tensor.read", exhausted)
     assert "Memory ran out while loading . Free some" in refusal(checkpoint())
+
+
+def outcome(folder, weights):
+    try:
+        LLM(folder, weights=weights, draft="none", threads=1).generate([1, 2], max_tokens=2)
+    except ModelError as error:
+        return str(error)
+    return "tokens"
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "gemma2"])
+@pytest.mark.parametrize(("value", "portable"), [("nan", False), ("inf", False), ("nan", True)])
+def test_quantizing_hides_no_weight_that_is_not_finite(
+    checkpoint, tmp_path, monkeypatch, kind, value, portable
+):
+    monkeypatch.setenv("FOREDRAFT_KERNELS", "portable" * portable)
+    shutil.copytree(checkpoint(kind), tmp_path, dirs_exist_ok=True)
+    stored = load_file(checkpoint(kind) / "model.safetensors")
+    matrices = [name for name in stored if stored[name].ndim == 2 and ".1." not in name]
+    for name in matrices:
+        spoilt = {**stored, name: torch.full_like(stored[name], float(value))}
+        save_file(spoilt, tmp_path / "model.safetensors", {"format": "pt"})
+        found = {weights: outcome(tmp_path, weights) for weights in WEIGHT_FORMATS}
+        assert all("not finite" in each for each in found.values()), (name, found)
+
+
+def test_quantized_weights_do_not_change_with_the_date(checkpoint, tmp_path, monkeypatch):
+    shutil.copytree(checkpoint(), tmp_path, dirs_exist_ok=True)
+    template = "Today is {{ strftime_now('%d %b %Y') }}. {{ messages[0].content }}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    prompts, logits = set(), []
+    for today in (datetime(2030, 3, 9), datetime(2031, 11, 28)):
+        clock = SimpleNamespace(now=lambda today=today: today)
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        prompts.add(Checkpoint(str(tmp_path)).tokenizer.render([{"role": "user", "content": ""}]))
+        logits.append(prefill(load(tmp_path, "int4"), text(9)))
+    assert len(prompts) == 2
+    assert same_bits(*logits)
+
+
+@pytest.mark.parametrize("runtime", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("kind", "key", "unused"),
+    [
+        ("llama", "num_hidden_layers", "model.layers.1 to model.layers.2"),
+        ("gpt2", "n_layer", "transformer.h.1 to transformer.h.2"),
+        ("t5", "num_decoder_layers", "decoder.block.1 to decoder.block.2"),
+    ],
+)
+def test_layers_that_the_config_leaves_out_are_named(
+    checkpoint, tmp_path, caplog, runtime, kind, key, unused
+):
+    shutil.copytree(checkpoint(kind, **{key: 3}), tmp_path, dirs_exist_ok=True)
+    LLM(tmp_path, runtime=runtime, draft="none")
+    assert "unused" not in caplog.text
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: 1}))
+    LLM(tmp_path, runtime=runtime, draft="self:int8")
+    assert caplog.text.count(f"leaves {unused} unused") == 1 + (runtime == "torch")
+
+
+@pytest.mark.parametrize("weights", ["stored", "int4"])
+def test_a_tied_head_that_is_also_stored_is_held_once(checkpoint, tmp_path, weights):
+    tied = checkpoint(tie_word_embeddings=True)
+    shutil.copytree(tied, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tied / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    once = loaded(tied, weights)
+    assert Plan(Checkpoint(str(tmp_path)), weights).bytes == once.weight_bytes
+    assert Checkpoint(str(tmp_path)).shapes == Checkpoint(str(tied)).shapes
+    assert same_bits(prefill(load(tmp_path, weights), text(9)), prefill(once, text(9)))
+
+    tensors["lm_head.weight"][-1, -1] += 1  # transformers then leaves the two untied.
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    found, expected = prefill(load(tmp_path), text(9)), reference(tmp_path, text(9))
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "t5", "bart", "whisper"])
+@pytest.mark.parametrize("weights", ["stored", "int4"])
+def test_the_config_alone_tells_the_memory(checkpoint, kind, weights):
+    source = Checkpoint(str(checkpoint(kind, dtype=torch.bfloat16)))
+    assert Plan(source.outline(), weights).bytes == Plan(source, weights).bytes

@@ -1,0 +1,127 @@
+"""Random requests and random answers. None may end in a 500, a traceback or lost text."""
+
+import copy
+import json
+
+import pytest
+import tiny
+from grammar.fuzzing import schemas, values
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from released.routes import POSTS
+from server.hosting import HELLO, hosted
+from server.test_tools import TAGGED, tokenizer_of
+
+from foredraft import LLM, Piece
+from foredraft.engine.transcript import Transcript
+from foredraft.server.call_format import CallFormat
+from foredraft.server.call_guard import CallGuard
+from foredraft.server.call_reader import CallReader
+from foredraft.server.call_syntax import CallSyntax
+from foredraft.server.models import Served
+
+FORMS = st.sampled_from(
+    [CallFormat(), CallFormat("", None, "", "parameters"), CallFormat("[CALLS][", ", ", "]")]
+)
+ODD = st.sampled_from(["\ud800", "<|end|>", "", " ", 1e400, float("nan"), [[]], [None], {"": {}}])
+SCRAPS = [
+    *(
+        "<tool_call>",
+        "</tool_call>",
+        "<tool",
+        "</to",
+        "[CALLS]",
+        "[",
+        "]",
+        "{",
+        "}",
+        ",",
+        " ",
+        "\n",
+    ),
+    *('{"name": "f"', '{"name": []', ', "arguments": ', '"', "\\ud800", "{}", "1e999", "a", "null"),
+]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tiny.save(tmp_path_factory.mktemp("fuzzed"), max_position_embeddings=1024)
+    tokenizer_of(TAGGED).save_pretrained(folder)
+    with hosted(Served("tiny", LLM(folder, threads=1), {"max_tokens": 40})) as host:
+        yield host
+
+
+def places(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+def assert_answered_or_refused(host, path, body):
+    status, reply, _ = host.send("POST", path, body)
+    assert status in (200, 400, 404)
+    assert "server_error" not in json.dumps(reply)
+    if status != 200:
+        assert len(reply["error"]["message"]) < 600
+    return reply
+
+
+@given(st.sampled_from(list(POSTS.values())), st.data())
+def test_a_request_with_any_values_is_answered_or_refused(served, request_, data):
+    path, body = request_[0], copy.deepcopy(request_[1])
+    for _ in range(data.draw(st.integers(1, 3))):
+        found = list(places(body))
+        holder, key = found[data.draw(st.integers(0, len(found) - 1))]
+        holder[key] = copy.deepcopy(data.draw(values | ODD))
+    assert_answered_or_refused(served, path, body)
+
+
+@given(st.sampled_from(list(POSTS.values())), st.integers(0, 900), st.binary(max_size=4))
+def test_a_body_with_any_bytes_is_answered_or_refused(served, request_, at, noise):
+    body = json.dumps(request_[1]).encode()
+    assert_answered_or_refused(served, request_[0], body[:at] + noise + body[at + 2 :])
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(schemas, st.booleans(), st.sampled_from(["required", "auto"]))
+def test_a_tool_with_any_schema_is_offered_or_named(served, schema, strict, choice):
+    function = {"name": "fuzzed", "parameters": {"properties": {"a": schema}}, "strict": strict}
+    body = {"messages": HELLO, "tools": [{"type": "function", "function": function}]}
+    reply = assert_answered_or_refused(
+        served, "/v1/chat/completions", {**body, "tool_choice": choice}
+    )
+    assert "choices" in reply or "fuzzed" in reply["error"]["message"]
+
+
+def read(form, texts):
+    reader = CallReader(form, {"f"})
+    said = "".join(reader.add(Piece(text, -1, "plain")) for text in texts)
+    rest, calls = reader.finish()
+    return said + rest, [json.loads(call["function"]["arguments"].encode()) for call in calls]
+
+
+@given(FORMS, st.lists(st.sampled_from(SCRAPS), max_size=12))
+def test_any_answer_is_read_alike_however_its_tokens_fall(form, texts):
+    content, calls = found = read(form, texts)
+    assert found == read(form, "".join(texts))
+    assert calls or content == "".join(texts)
+
+
+@given(FORMS, st.dictionaries(st.text(max_size=3), values, max_size=3), st.data())
+def test_a_call_that_is_cut_anywhere_is_whole_or_stays_text(form, arguments, data):
+    text = form.written([{"function": {"name": "f", "arguments": arguments}}])
+    whole = len(text) - len(form.closing)
+    end = data.draw(st.integers(0, len(text)) | st.integers(whole, len(text)))
+    assert read(form, text[:end]) == (("", [arguments]) if end >= whole else (text[:end], []))
+
+
+@given(FORMS, st.dictionaries(st.text(max_size=3), values, max_size=3), st.booleans(), st.data())
+def test_no_stop_string_cuts_a_call(form, arguments, forced, data):
+    text = form.written([{"function": {"name": "f", "arguments": arguments}}])
+    start = data.draw(st.integers(0, len(text) - 1))
+    stop = text[start : start + data.draw(st.integers(1, 5))]
+    guard = CallGuard(CallSyntax(form, {"f"}), forced)
+    transcript = Transcript(lambda tokens: "".join(map(chr, tokens)), [stop], guard=guard)
+    pieces = [transcript.add(ord(char)) for char in text if not transcript.stopped]
+    assert read(form, [*pieces, transcript.finish()]) == ("", [arguments])
