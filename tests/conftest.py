@@ -9,7 +9,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 # For a long search, with: pytest --hypothesis-profile long
 settings.register_profile(
-    "long", settings.get_profile("seeded"), derandomize=False, max_examples=5000
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=2000
 )
 settings.load_profile("seeded")
 

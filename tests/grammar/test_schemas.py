@@ -17,7 +17,7 @@ DIGITS = {digit: 15 + digit for digit in range(10)}  # Their tokens.
 def answer(llm, schema, **options):
     """None if the schema is refused."""
     try:
-        return llm.generate([1], response_format=schema, max_tokens=60, **options)
+        return llm.generate([1], response_format=schema, **{"max_tokens": 60, **options})
     except ForedraftError as error:
         message = str(error)
     assert len(message) < 400
@@ -58,11 +58,21 @@ def test_a_large_number_that_does_no_harm_passes(llm, schema):
 
 
 @given(numbers)
-def test_a_constant_is_written_exactly_or_refused(llm, number):
-    result = answer(llm, {"const": number})
-    if result and result.finish_reason == "stop":
-        assert type(number)(result.text) == number
-    assert result or abs(number) > 2**53
+@example(8377553351398855.0)
+@example(123456789.12345679)
+@example(1 / 3)
+def test_a_constant_is_refused_only_if_llguidance_would_write_another(llm, number):
+    def written():
+        result = answer(llm, {"const": number}, max_tokens=250)
+        return result and (result.finish_reason == "length" or type(number)(result.text))
+
+    if (found := written()) is None:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("foredraft.grammar.schemas._exact", lambda value: value)
+            found = written()
+        assert found is True or found != number
+    else:
+        assert found is True or found == number
 
 
 @settings(max_examples=15)

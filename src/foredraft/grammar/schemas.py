@@ -4,7 +4,6 @@ import json
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
@@ -42,12 +41,8 @@ def with_exact_numbers(schema: Mapping[str, Any]) -> Schema:
     """A copy whose bounds are rounded inwards. A constant that would be rounded is refused."""
     copy: Schema = json.loads(json.dumps(schema))
     for part in subschemas(copy):
-        for number in _integers([part.get("const"), part.get("enum")]):
-            if not _written_exactly(number):
-                raise GrammarError(
-                    f"the number {shown(number)} cannot be written exactly",
-                    cure="Give a number beyond 2^53 as a string.",
-                )
+        for name in {"const", "enum"} & part.keys():
+            part[name] = _exact(part[name])
         for name in _BOUNDS.keys() & part.keys():
             if type(part[name]) in (int, float) and _EXACT <= abs(part[name]) < _LARGEST:
                 part[name] = _inwards(part, name)
@@ -90,21 +85,35 @@ def _pointed_at(root: Schema, reference: str) -> Any:
     return found
 
 
-def _integers(value: Any) -> Iterator[int]:
-    waiting = [value]
-    for each in waiting:
-        if isinstance(each, dict | list):
-            waiting += each.values() if isinstance(each, dict) else each
-        elif type(each) is int:
-            yield each
+def _exact(value: Any) -> Any:
+    """A constant, in a form that llguidance writes exactly."""
+    if isinstance(value, dict):
+        return {key: _exact(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_exact, value))
+    if isinstance(value, float) and value.is_integer() and 0 < abs(value) <= _LARGEST:
+        value = int(value)
+    if type(value) in (int, float) and _as_written(value) != value:
+        raise GrammarError(
+            f"the number {shown(value)} cannot be written exactly",
+            cure="Give it with at most 15 digits, or as a string.",
+        )
+    return value
 
 
-def _written_exactly(number: int) -> bool:
-    if abs(number) <= _LARGEST:
-        return float(number) == number or number == _LARGEST
-    with suppress(OverflowError):  # A larger one is written as a float's shortest digits.
-        return Decimal(repr(float(number))) == number
-    return False
+def _as_written(number: int | float) -> float | Decimal:
+    """llguidance reads a float as its digits times a power of ten, which rounds twice."""
+    if isinstance(number, int) and abs(number) <= _LARGEST:
+        return number if number == _LARGEST else float(number)
+    sign, digits, power = Decimal(repr(number)).as_tuple()
+    whole, power = int("".join(map(str, digits))), int(power)
+    while whole >= 2**64:
+        whole, power = whole // 10, power + 1
+    read = float(-whole if sign else whole)
+    if power < -308:
+        read, power = read / 1e308, power + 308
+    read = read * float(f"1e{power}") if power >= 0 else read / float(f"1e{-power}")
+    return read if isinstance(number, float) else Decimal(repr(read))  # Its shortest digits.
 
 
 def _inwards(schema: Schema, name: str) -> int:
