@@ -17,6 +17,7 @@ from foredraft.hub.checkpoint import Checkpoint
 
 START, END, TAG, WORD = 257, 258, 259, 260
 CHATML = (
+    "{{ 'Answer in a <table>.' if tools }}"
     "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.name }}\n"
     "{{ '<result>' if m.role == 'tool' }}{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -105,7 +106,7 @@ def test_the_application_still_can_and_so_can_a_raw_prompt(chatml, folder):
     for role in ("system", "assistant"):
         assert encoded(chatml, role, ATTACK).count(START) == 3
     assert chatml._runner.encoder.prompt(ATTACK, raw=True).tokens.count(START) == 1
-    assert WORD in encoded(chatml, "user", "A <table>, which the template never writes.")
+    assert WORD in encoded(chatml, "user", "A <table>, with which the template frames nothing.")
 
 
 def test_the_switch_restores_the_old_reading(folder, invoke):

@@ -252,3 +252,14 @@ def test_a_batched_pass_that_fails_is_logged_without_its_message(target, monkeyp
     assert "2 requests" in caplog.text
     assert "RuntimeError" in caplog.text
     assert "a secret" not in caplog.text
+
+
+def test_a_failure_to_admit_a_request_fails_that_one_alone(target, monkeypatch):
+    def exhausted():
+        raise OSError("Too many open files")
+
+    llm = LLM(target, draft="none", threads=1)
+    monkeypatch.setattr("foredraft.api.admission.free_memory", exhausted)
+    (_, first), (_, second) = (started(llm, [n], max_tokens=2) for n in (1, 2))
+    assert steps_until(llm, lambda: len(first) == 2) == 2
+    assert [type(event) for event in second] == [OSError]

@@ -1,7 +1,10 @@
+
 import pytest
 from fakes import FakeCache
+from hypothesis import given
+from hypothesis import strategies as st
 
-from foredraft.core.contracts import rewind
+from foredraft.core.contracts import rewind, shared_prefix
 
 
 @pytest.mark.parametrize(
@@ -13,3 +16,10 @@ def test_rewinding_keeps_the_shared_prefix_short_of_the_last_token(text, kept):
     cache.tokens, cache.nodes = [1, 2, 3], [(4, -1)]
     rewind(cache, text)
     assert (cache.tokens, cache.pending) == (text[:kept], 0)
+
+
+@given(st.integers(0, 200), st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
+def test_the_shared_prefix_ends_at_the_first_difference(length, one, other):
+    a, b = [7] * length + one, [7] * length + other
+    expected = max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
+    assert shared_prefix(a, b) == shared_prefix(tuple(a), b) == expected

@@ -70,6 +70,18 @@ def test_a_schema_is_compiled_once_for_all_who_ask(own, compilations):
     until(lambda: len(started()) == 2)  # The tokenizer's, and the compiled grammar's.
 
 
+def test_a_refusal_is_remembered_but_a_crash_only_for_a_while(own, compilations, monkeypatch):
+    def refused_twice():
+        for schema in 2 * [CRASHING, {"type": "sandwich"}]:
+            with pytest.raises(ForedraftError, match=r"too complex|sandwich"):
+                own[0].stream([1], response_format=schema)
+        return len(compilations)
+
+    assert refused_twice() == 2
+    monkeypatch.setattr(compiler, "_DOUBT_SECONDS", -1)
+    assert refused_twice() == 4
+
+
 def test_only_the_latest_grammars_are_kept(own, compilations, monkeypatch):
     llm, started = own
     monkeypatch.setattr(compiler, "_KEPT_GRAMMARS", 2)

@@ -13,6 +13,7 @@ from foredraft.api.options import checked
 from foredraft.api.prompts import Encoded
 from foredraft.core.pausing import NotReadyError
 from foredraft.grammar import constraints
+from foredraft.grammar.channel import Channel
 from foredraft.grammar.compiler import Limits
 from foredraft.grammar.constraints import Grammar
 from foredraft.grammar.schemas import compact_json
@@ -94,10 +95,28 @@ def test_having_to_wait_for_a_mask_changes_no_token(llm, delays, rule):
 
 
 def test_beams_are_not_crowded_out_by_tokens_that_the_grammar_forbids(llm):
-    """Token 0 is "!". Only two tokens may start the string, and the likelier leads nowhere good."""
-    long = "!" + "the quick brown fox jumps over the lazy dog"
-    options = {"response_format": {"enum": [long, "a"]}, "beams": 2, "length_penalty": 0}
-    assert json.loads(llm.generate([1], logit_bias={0: 20}, **options).text) == "a"
+    """After "b" only token 0 is allowed, which is "!". It leads nowhere good."""
+    long = "b!the quick brown fox jumps over the lazy dog"
+    options = {"response_format": {"enum": [long, "ac"]}, "beams": 2, "length_penalty": 0}
+    assert json.loads(llm.generate([1], logit_bias={0: 20}, **options).text) == "ac"
+
+
+def test_beams_that_parted_long_ago_need_one_mask_each_a_step(llm, monkeypatch):
+    texts = [f"{first} is the start of a long sentence." * 4 for first in "abcdefgh"]
+    sent, send = [], Channel.send
+    monkeypatch.setattr(Channel, "send", lambda *a, **k: sent.append(1) or send(*a, **k))
+    result = llm.generate([1], response_format={"enum": texts}, beams=8, draft="none")
+    assert json.loads(result.text) in texts
+    assert len(sent) <= 8 * len(result.token_ids)
+
+
+@pytest.mark.parametrize("rule", ["rejection", "lenient"])
+def test_a_seed_holds_where_the_drafts_bear_on_the_tokens_and_nobody_waits(llm, monkeypatch, rule):
+    options = {"response_format": {"type": "string", "pattern": "^[a-z]{30}$"}, "verify": rule}
+    options |= {"draft": "self:int4", "gamma": 4, "seed": 3, "temperature": 1}
+    expected = llm.generate([1], **options).token_ids
+    monkeypatch.setattr("foredraft.engine.loop._PATIENCE_ALONE", 0)
+    assert llm.generate([1], **options).token_ids == expected
 
 
 @pytest.mark.parametrize("stop", [",", "1", "]", ["[", "2]"]])

@@ -48,6 +48,7 @@ def test_a_constant_that_would_be_rounded_is_refused(llm, schema):
         {"type": "integer", "minimum": 0, "maximum": 2**63 - 1},
         {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
         {"type": "integer", "minimum": 2**60, "maximum": 2**60},
+        {"type": "string", "enum": ["a", ODD]},
         {"type": "null", "default": ODD, "examples": [{"const": ODD}]},
         {"type": "null", "$defs": {"unused": {"const": ODD}}},
     ],
@@ -73,6 +74,13 @@ def test_a_constant_is_refused_only_if_llguidance_would_write_another(llm, numbe
         assert found is True or found != number
     else:
         assert found is True or found == number
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_range_beyond_64_bits_is_refused(llm, sign):
+    low, high = sorted([sign * (2**63 + 1), sign * (2**63 + 5)])
+    with pytest.raises(ForedraftError, match="no integer of 64 bits"):
+        llm.stream([1], response_format={"type": "integer", "minimum": low, "maximum": high})
 
 
 @settings(max_examples=15)

@@ -29,7 +29,8 @@ try:
     if sys.argv[2:] == ["describe"]:
         describe(checkpoint)
     elif sys.argv[2:] == ["templates"]:
-        print(*sorted(checkpoint.tokenizer.templates), end=" ")
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        print(checkpoint.tokenizer.render([{"role": "user", "content": ""}], tools), end=" ")
     elif sys.argv[2:]:
         from foredraft import LLM
 
@@ -213,7 +214,7 @@ def test_downloaded_model_starts_although_the_hub_hangs(hub):
 
 def test_further_chat_templates_are_fetched(hub):
     hub.files |= {"chat_template.jinja": b"one", "additional_chat_templates/tool_use.jinja": b"two"}
-    assert hub.fetch(NAME, "templates") == "one two fetched"
+    assert hub.fetch(NAME, "templates") == "two fetched"
     next(hub.home.glob("**/tool_use.jinja")).unlink()  # As the first release left its downloads.
     assert hub.fetch(NAME, "templates", HF_HUB_OFFLINE="1") == "one fetched"
 

@@ -39,7 +39,18 @@ SCRAPS = [
         " ",
         "\n",
     ),
-    *('{"name": "f"', '{"name": []', ', "arguments": ', '"', "\\ud800", "{}", "1e999", "a", "null"),
+    *(
+        '{"name": "f"',
+        '{"name": []',
+        ', "arguments": ',
+        '"',
+        "\\ud800",
+        "{}",
+        "1e999",
+        "a",
+        "null",
+        "\n" * 99,
+    ),
 ]
 
 
@@ -125,3 +136,8 @@ def test_no_stop_string_cuts_a_call(form, arguments, forced, data):
     transcript = Transcript(lambda tokens: "".join(map(chr, tokens)), [stop], guard=guard)
     pieces = [transcript.add(ord(char)) for char in text if not transcript.stopped]
     assert read(form, [*pieces, transcript.finish()]) == ("", [arguments])
+
+
+def test_a_long_run_of_white_space_is_read_without_backtracking():
+    for text in ("<tool_call>" + "\n" * 5000 + "a", "\n" * 5000 + "a"):
+        assert read(CallFormat(), text) == (text, [])

@@ -71,13 +71,18 @@ def test_many_answers_share_one_compilation_and_two_processes(host, monkeypatch)
     assert len(made) == 1
 
 
-def test_grammars_that_wait_to_be_compiled_hold_up_no_plain_request(endless, monkeypatch):
+def test_grammars_that_wait_to_be_compiled_hold_up_no_other_request(endless, monkeypatch):
     done, wait = [], Compiled.wait
-    monkeypatch.setattr(Compiled, "wait", lambda self: until(lambda: done) and wait(self))
     with hosted(Served("tiny", LLM(endless, threads=1))) as host, ThreadPoolExecutor(50) as pool:
+        known = as_format({"const": 2})
+        host.chat(response_format=known)
+        monkeypatch.setattr(
+            Compiled, "wait", lambda self: until(lambda: done or self.done) and wait(self)
+        )
         held = [pool.submit(host.chat, response_format=as_format({"const": 1})) for _ in range(50)]
         time.sleep(0.3)
         assert host.chat().choices
+        assert host.chat(response_format=known).choices[0].message.content == "2"
         done.append(True)
         assert {each.result().choices[0].message.content for each in held} == {"1"}
 

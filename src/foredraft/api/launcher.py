@@ -57,6 +57,8 @@ class Launcher:
         verifier, decode = order.method.verifier(), self._models.checkpoint.tokenizer.decode
         sampler = Sampler(settings.sampling, text, engine.model.vocabulary, settings.constraints)
         grammar = order.grammar
+        if grammar and not (verifier.coupled and verifier.exact):
+            grammar.for_drafts.patient = order.method.lossy or bool(order.method.fixed_gamma)
         drafts_sampler = sampler.swapping(grammar, grammar.for_drafts) if grammar else sampler
         scene = Scene(drafts_sampler, verifier.coupled, slot.source, order.end_tokens)
         answer = Answer(

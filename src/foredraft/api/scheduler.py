@@ -198,17 +198,23 @@ class Scheduler:
                 return
             running = [each.task for each in due if each.task]
             load = Load(running, [each.order.prompt for each in due if each.starting])
-            prompt = ticket.order.prompt
-            if ticket.prefill_size is None:
-                ticket.prefill_size = self._admission.prefill_size(prompt, load)
-            if ticket.ended or not self._admission.is_due(prompt, ticket.prefill_size, load):
+            try:
+                if ticket.ended or not self._is_due(ticket, load):
+                    continue
+                if not self._admission.has_memory(load):
+                    return
+            except Exception as error:
+                self._fail(ticket, error)
                 continue
-            if not self._admission.has_memory(load):
-                return
             ticket.starting = self._launcher.start(ticket.order, running)
             self._started = [*self._started, ticket]
             self._queue.remove(ticket)
             self._go_on_starting(ticket)
+
+    def _is_due(self, ticket: Ticket, load: Load) -> bool:
+        if ticket.prefill_size is None:
+            ticket.prefill_size = self._admission.prefill_size(ticket.order.prompt, load)
+        return self._admission.is_due(ticket.order.prompt, ticket.prefill_size, load)
 
     def _go_on_starting(self, ticket: Ticket) -> None:
         try:

@@ -14,6 +14,7 @@ from foredraft.core.sampling import Sampler
 PREFILL_ROWS = 264  # Rows a pass, so that scratch memory stays small and Ctrl-C is heard.
 OVERTAKING = 4  # A prompt need not wait for one with this many times as much left to prefill.
 TOKEN_GROUP = 16  # A trimmed head scores tokens in groups of this many neighbours.
+_STRIDE = 64  # Tokens that are compared in one operation.
 
 # What a pass can check: a tree, one chain, or no guess at all, for state that cannot be undone.
 Shape = Literal["tree", "chain", "plain"]
@@ -167,8 +168,10 @@ def chain(cache: Cache, tokens: Sequence[int], outputs: int) -> Segment:
 
 
 def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
+    end, start = min(len(a), len(b)), 0
+    while start + _STRIDE <= end and a[start : start + _STRIDE] == b[start : start + _STRIDE]:
+        start += _STRIDE
+    return next((at for at in range(start, end) if a[at] != b[at]), end)
 
 
 def rewind(cache: Cache, text: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ _deadline = ContextVar("deadline", default=math.inf)
 
 
 class NotReadyError(Exception):
-    """A job cannot go on in this step. Nothing of it has changed, and the engine asks again."""
+    """The time for waiting is up. Nothing has changed, so the caller can ask again later."""
 
 
 def advanced(work: Sliced[T]) -> T | None:

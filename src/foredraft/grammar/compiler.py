@@ -1,6 +1,8 @@
 """Compiles grammars for one tokenizer, and keeps those that were used last."""
 
+import copy
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,10 +10,12 @@ from hashlib import sha256
 
 from foredraft.core.errors import GrammarError, ModelError
 from foredraft.core.machine import free_memory
+from foredraft.core.pausing import NotReadyError, seconds_left
 from foredraft.grammar.channel import Channel, WorkerEndedError
 
 _KEPT_GRAMMARS, _KEPT_BYTES = 16, 256 << 20
 _KEPT_VERDICTS = 4096
+_DOUBT_SECONDS = 60  # After which a crash is forgotten, since a lack of memory may have caused it.
 _LEAST_BYTES = 64 << 20  # That a worker may grow by, however little memory is free.
 
 
@@ -41,11 +45,16 @@ class Compiled:
         self._lock = threading.Lock()
 
     @property
+    def done(self) -> bool:
+        return self._grammar is None
+
+    @property
     def usable(self) -> bool:
         """A worker that has compiled its grammar sends nothing more, until it ends."""
-        return self._grammar is not None or not (self._error or self.channel.is_readable())
+        return not self.done or not (self._error or self.channel.is_readable())
 
-    def wait(self) -> None:
+    def wait(self) -> GrammarError | None:
+        """Gives the refusal, if there is one."""
         with self._lock:
             if self._grammar is not None:
                 self._error = WorkerEndedError()  # What other threads get, if Ctrl-C ends this.
@@ -53,11 +62,10 @@ class Compiled:
                     self.channel.send(grammar=self._grammar, **COMPILING.now())
                     self.bytes, self._error = self.channel.receive()[0]["bytes"], None
                 except GrammarError as error:
-                    self._error = error
+                    self._error = copy.copy(error)
                 finally:
                     self._grammar = None
-        if self._error:
-            raise self._error
+        return self._error
 
 
 class Compiler:
@@ -69,41 +77,53 @@ class Compiler:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._worker: Channel | None = None
         self._kept: OrderedDict[bytes, Compiled] = OrderedDict()  # The least recently used first.
-        self._verdicts: dict[bytes, str | None] = {}
+        self._verdicts: dict[bytes, tuple[GrammarError | None, float]] = {}  # And when.
         self._lock = threading.Lock()
 
     def compile(self, grammar: str) -> Compiled:
+        """Raises `NotReadyError` if the caller cannot wait, and the outcome is not known yet."""
         key = _digest(grammar)
         with self._lock:
-            compiled = self._kept.pop(key, None)
+            self._require_no_refusal(key)
+            compiled = self._kept.get(key)
+            if not (compiled and compiled.usable and compiled.done) and not seconds_left():
+                raise NotReadyError
             if compiled is None or not compiled.usable:
-                compiled = Compiled(self._started().branch(), grammar)
-            self._kept[key] = compiled
+                compiled = self._kept[key] = Compiled(self._started().branch(), grammar)
+            self._kept.move_to_end(key)
         try:
-            compiled.wait()
+            return self._finish(key, compiled)
         finally:
             self._evict()
-        return compiled
 
-    def fault_of(self, grammar: str) -> str | None:
-        """Why llguidance refuses a grammar, if it does. No worker is kept."""
+    def check(self, grammar: str) -> None:
+        """Raises what `compile` would, but keeps no worker."""
         key = _digest(grammar)
         with self._lock:
+            self._require_no_refusal(key)
             if key in self._verdicts:
-                return self._verdicts[key]
+                return
+            if not seconds_left():
+                raise NotReadyError
             trial = Compiled(self._started().branch(), grammar)
-        fault = None
-        try:
-            trial.wait()
-        except WorkerEndedError:
-            raise
-        except GrammarError as error:
-            fault = error.reason
+        self._finish(key, trial)
+
+    def _finish(self, key: bytes, compiled: Compiled) -> Compiled:
+        refusal = compiled.wait()
         with self._lock:
             if len(self._verdicts) >= _KEPT_VERDICTS:
                 self._verdicts.clear()
-            self._verdicts[key] = fault
-        return fault
+            self._verdicts[key] = refusal, time.monotonic()
+        if refusal:
+            raise copy.copy(refusal)
+        return compiled
+
+    def _require_no_refusal(self, key: bytes) -> None:
+        refusal, when = self._verdicts.get(key, (None, 0))
+        if isinstance(refusal, WorkerEndedError) and time.monotonic() > when + _DOUBT_SECONDS:
+            del self._verdicts[key]
+        elif refusal:
+            raise copy.copy(refusal)  # A traceback would keep its whole request alive.
 
     def _evict(self) -> None:
         with self._lock:

@@ -5,13 +5,13 @@ parsed, so draft tokens could otherwise make a request fail that plain decoding 
 """
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
 from foredraft.core.draft import Logits
 from foredraft.core.errors import GrammarError
-from foredraft.core.pausing import NotReadyError
+from foredraft.core.pausing import NotReadyError, waiting_at_most
 from foredraft.core.scores import beside
 from foredraft.grammar.channel import WorkerEndedError
 from foredraft.grammar.compiler import DRAFTING, MATCHING, Compiler
@@ -68,7 +68,7 @@ class TargetConstraint:
     def _mask(self, tokens: list[int]) -> Reply | None:
         matcher = self._matcher
         try:
-            for end in range(matcher.shared_with(tokens) + 1, len(tokens)):
+            for end in range(matcher.deepest + 1, len(tokens)):  # After a fresh start.
                 if matcher.ask("mask", tokens[:end]) is None:
                     return None
             return matcher.ask("mask", tokens)
@@ -92,6 +92,7 @@ class DraftConstraint:
     def __init__(self, worker: MatcherWorker, end_tokens: frozenset[int], start: int) -> None:
         self._end_token, self._start = min(end_tokens), start
         self._matcher: Matcher | None = Matcher(worker, end_tokens)
+        self.patient = False  # It waits for its worker, since the drafts bear on the tokens.
         self._forced: tuple[int, list[int]] = (0, [])  # A position, and a text forced from there.
 
     def __call__(self, scores: Logits, text: list[int]) -> None:
@@ -118,9 +119,10 @@ class DraftConstraint:
     def _ask(self, question: Question, text: list[int]) -> Reply | None:
         if self._matcher and len(text) >= self._start:
             try:
-                with suppress(NotReadyError):
+                waiting = waiting_at_most(math.inf) if self.patient else nullcontext()
+                with waiting, suppress(NotReadyError):
                     return self._matcher.ask(question, text[self._start :])
-            except GrammarError:
+            except (GrammarError, OSError):
                 self.close()
         return None
 

@@ -23,7 +23,7 @@ class Reply:
 
 
 class MatcherWorker:
-    """One process for the answers of one request. It starts on first use, and again if it ends.
+    """One process for the answers of one request. It lasts while it has matchers.
 
     Its matchers share llguidance's lexer, and so its caches, its budget and its first error.
     """
@@ -31,11 +31,24 @@ class MatcherWorker:
     def __init__(self, compiled: Compiled, limits: Limits) -> None:
         self._compiled, self._limits = compiled, limits
         self._channel: Channel | None = None
+        self._matchers = 0  # That are open.
 
     def twin(self) -> "MatcherWorker":
         return MatcherWorker(self._compiled, self._limits)
 
     def new_matcher(self) -> Channel:
+        channel = self._branch()
+        self._matchers += 1
+        return channel
+
+    def close_matcher(self, channel: Channel) -> None:
+        channel.close()
+        self._matchers -= 1
+        if not self._matchers and self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _branch(self) -> Channel:
         if self._channel:
             with suppress(WorkerEndedError):
                 return self._channel.branch()
@@ -48,16 +61,13 @@ class Matcher:
     """It is of no more use after a `GrammarError`."""
 
     def __init__(self, worker: MatcherWorker, end_tokens: Collection[int]) -> None:
+        self.deepest = 0  # The most tokens that it has parsed.
         self._worker, self._end_tokens = worker, frozenset(end_tokens)
         self._channel: Channel | None = None
         self._parsed: list[int] = []
         self._replies: dict[int, Reply | None] = {}
         self._unanswered: tuple[int, list[int]] | None = None  # Its key, and the tokens sent.
         self._overdue = False
-
-    def shared_with(self, tokens: list[int]) -> int:
-        parsed = self._parsed
-        return len(parsed) if tokens[: len(parsed)] == parsed else shared_prefix(parsed, tokens)
 
     def ask(self, question: Question, tokens: list[int]) -> Reply | None:
         """None if the grammar does not allow these tokens, or they hold an end token."""
@@ -67,7 +77,7 @@ class Matcher:
         while key not in self._replies:
             channel = self._channel = self._channel or self._worker.new_matcher()
             if self._unanswered is None:
-                shared = self.shared_with(tokens)
+                shared = shared_prefix(self._parsed, tokens)
                 back, fresh = len(self._parsed) - shared, tokens[shared:]
                 channel.send(back=back, tokens=fresh, want=question)
                 del self._parsed[shared:]
@@ -82,13 +92,15 @@ class Matcher:
 
     def close(self) -> None:
         if self._channel:
-            self._channel.close()
+            self._worker.close_matcher(self._channel)
+        self._channel = None
         self._replies.clear()
 
     def _receive(self, channel: Channel, key: int, sent: list[int]) -> None:
         fields, mask = channel.receive()
         self._unanswered = None
         self._parsed += sent[: fields["consumed"]]
+        self.deepest = max(self.deepest, len(self._parsed))
         allowed = fields["consumed"] == len(sent)
         self._replies[key] = Reply(mask, fields["forced"]) if allowed else None
         if len(self._replies) > _KEPT_REPLIES:

@@ -42,9 +42,10 @@ def with_exact_numbers(schema: Mapping[str, Any]) -> Schema:
     copy: Schema = json.loads(json.dumps(schema))
     for part in subschemas(copy):
         for name in {"const", "enum"} & part.keys():
-            part[name] = _exact(part[name])
+            if part.get("type") not in ("string", "boolean", "null"):
+                part[name] = _exact(part[name])
         for name in _BOUNDS.keys() & part.keys():
-            if type(part[name]) in (int, float) and _EXACT <= abs(part[name]) < _LARGEST:
+            if type(part[name]) in (int, float) and abs(part[name]) >= _EXACT:
                 part[name] = _inwards(part, name)
     return copy
 
@@ -116,11 +117,17 @@ def _as_written(number: int | float) -> float | Decimal:
     return read if isinstance(number, float) else Decimal(repr(read))  # Its shortest digits.
 
 
-def _inwards(schema: Schema, name: str) -> int:
+def _inwards(schema: Schema, name: str) -> float:
     """llguidance takes a float's exact value for integers, and its shortest digits for others."""
-    bound, upper = schema[name], name.lower().endswith("maximum")
+    bound: float = schema[name]
+    upper = name.lower().endswith("maximum")
     exclusive = schema.get(f"exclusive{name.capitalize()}") is True  # As draft 4 spells it.
     holds = (operator.lt if upper else operator.gt) if exclusive else _BOUNDS[name]
+    if abs(bound) >= _LARGEST:
+        reachable = holds(-_LARGEST if upper else _LARGEST, bound)
+        if not reachable and "integer" in str(schema.get("type")):
+            raise GrammarError(f"no integer of 64 bits meets the {name} of {shown(bound)}")
+        return bound
     near = float(bound)
     while not (
         holds(near, bound)

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,13 @@ _TRUSTED_ROLES = ("system", "developer", "assistant")  # The application and the
 _ANSWER = "@probe@"
 _QUESTION = {"role": "user", "content": "?"}
 _EXCHANGE = [_QUESTION, {"role": "assistant", "content": _ANSWER}]
+_CALL = {"id": "probe0001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_RESULT = {"role": "tool", "content": "0", "tool_call_id": "probe0001", "name": "f"}
+_EVERY_ROLE: list[list[Message]] = [
+    [*_EXCHANGE, _QUESTION],
+    [{"role": "system", "content": "."}, _QUESTION],
+    [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT],
+]
 
 
 class ChatFormat:
@@ -77,20 +85,22 @@ class ChatFormat:
     @cached_property
     def _after_answer(self) -> list[str]:
         """As the last turn, and then before another: some templates end the two differently."""
-        found = []
-        for messages in (_EXCHANGE, [*_EXCHANGE, _QUESTION]):
-            try:
-                text = self._tokenizer.render(messages, add_generation_prompt=False)
-            except InputError:
-                continue
-            found.append(text.partition(_ANSWER)[2].strip())
-        return found
+        texts = self._rendered([_EXCHANGE, [*_EXCHANGE, _QUESTION]], add_generation_prompt=False)
+        return [text.partition(_ANSWER)[2].strip() for text in texts]
+
+    def _rendered(
+        self, conversations: Sequence[Sequence[Message]], add_generation_prompt: bool
+    ) -> Iterator[str]:
+        """Those that the template takes."""
+        for messages in conversations:
+            with suppress(InputError):
+                yield self._tokenizer.render(messages, None, add_generation_prompt)
 
     @cached_property
     def _control_tokens(self) -> dict[int, str]:
-        """The special tokens, and the markers that the template uses and the tokenizer has added.
-        Not every model calls its turn markers special."""
-        written = "".join([*self._tokenizer.templates, *self._after_answer])
+        """The special tokens, and the added ones with which the template frames a turn, a call or
+        its result. Not every model calls those special."""
+        written = "".join([*self._rendered(_EVERY_ROLE, True), *self._after_answer])
         return {
             token: text
             for token, (text, special) in self._tokenizer.added_tokens.items()

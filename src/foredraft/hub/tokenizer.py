@@ -47,12 +47,6 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._inner.chat_template)
 
-    @property
-    def templates(self) -> list[str]:
-        """A model may have several, such as one for tools."""
-        known = self._inner.chat_template or {}
-        return list(known.values()) if isinstance(known, Mapping) else [known]
-
     @cached_property
     def added_tokens(self) -> dict[int, tuple[str, bool]]:
         """Those that are matched in a text as a whole: the text of each, and if it is special."""

@@ -48,7 +48,7 @@ class Service:
         self._policy, self._started = policy, int(time.time())
         # Recordings get threads of their own, or a crowd of them would hold up every prompt.
         self._listeners = CapacityLimiter(policy.max_batch)
-        # So do grammars, which also bounds the memory that compiling them takes.
+        # So do new grammars, which also bounds the memory that compiling them takes.
         self._compilers = CapacityLimiter(limits.COMPILATIONS)
 
     def app(self, exposed: CollectorRegistry | None = None) -> FastAPI:
@@ -101,8 +101,8 @@ class Service:
             job = await run_in_threadpool(prepare, body, self.models)
             visit = request.scope["visit"]
             visit.seat(len(job.prompts) * job.asked.n)
-            threads = self._compilers if job.has_grammar else None
-            orders = await to_thread.run_sync(job.orders, limiter=threads)
+            if (orders := await run_in_threadpool(job.orders_at_once)) is None:
+                orders = await to_thread.run_sync(job.orders, limiter=self._compilers)
             return await Reply(job, orders, kind, visit, self.metrics, arrived).response()
 
         return generate

@@ -18,13 +18,15 @@ class CallReader:
     def add(self, piece: Piece) -> str:
         """The text that is now known to be no part of a call."""
         # A marker that is a special token has no text.
+        known = len(self._held)
         self._held += piece.text or self._syntax.markers.get(piece.token_id, "")
         if self._calling:
             return ""
         held, sign = self._held, self._syntax.sign
         if self._syntax.trigger:
             self._calling = sign in held
-            starts = (at for at in range(len(held)) if sign.startswith(held[at : at + len(sign)]))
+            places = range(max(known - len(sign), 0), len(held))
+            starts = (at for at in places if sign.startswith(held[at : at + len(sign)]))
             cut = len(held[: next(starts, None)].rstrip())
         else:
             self._calling = not self._spoke and held.lstrip().startswith(sign)

@@ -20,9 +20,8 @@ class CallSyntax:
         self.markers = {token: marker for marker, token in form.tokens.items()}
         framing = form.opening + (form.separator or "") + form.closing
         marks = sorted({*MARKER.findall(framing), *MARKER.sub("", framing)}, key=len, reverse=True)
-        frames = "(?:" + "|".join([*map(re.escape, marks), r"\s"]) + ")*"
-        cut_tags = "|".join(re.escape(mark[:end]) for mark in marks for end in range(len(mark)))
-        self._framing, self._cut_framing = re.compile(frames), re.compile(f"{frames}(?:{cut_tags})")
+        self._framing = re.compile("(?:" + "|".join([*map(re.escape, marks), r"\s"]) + ")*+")
+        self._cut_tags = {mark[:end] for mark in marks for end in range(len(mark))}
 
     def read(self, text: str) -> tuple[list[Json], str]:
         """The sound calls that a text starts with, and what follows them and their tags.
@@ -32,7 +31,8 @@ class CallSyntax:
         while found := self._call(rest := self._framing.sub("", text, count=1)):
             call, text = found
             calls.append(call)
-        return calls, "" if self._cut_framing.fullmatch(text) else rest
+        before = (text.removesuffix(tag) for tag in self._cut_tags)
+        return calls, "" if any(map(self._framing.fullmatch, before)) else rest
 
     def is_unfinished_call(self, text: str) -> bool:
         """Whether more text could make a call of this JSON."""

@@ -8,8 +8,8 @@ from typing import Any
 from foredraft.api.options import checked
 from foredraft.api.orders import Order, grammar_of
 from foredraft.api.prompts import Encoded
-from foredraft.api.response_format import schema_of
 from foredraft.core.errors import shown
+from foredraft.core.pausing import NotReadyError, waiting_at_most
 from foredraft.server import limits
 from foredraft.server.bodies import parsed, sound_json
 from foredraft.server.errors import Refusal, blaming, invalid
@@ -35,11 +35,11 @@ class Job:
     options: Json
     tools: Toolbox | None = None
 
-    @property
-    def has_grammar(self) -> bool:
-        if self.tools:
-            return self.tools.write_grammar is not None
-        return schema_of(self.options.get("response_format", {"type": "text"})) is not None
+    def orders_at_once(self) -> list[Order] | None:
+        """None if a grammar would have to be compiled first."""
+        with waiting_at_most(0), suppress(NotReadyError):
+            return self.orders()
+        return None
 
     def orders(self) -> list[Order]:
         """The n answers of the first prompt, then those of the next."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from foredraft.core.errors import GrammarError
+from foredraft.grammar.channel import WorkerEndedError
 from foredraft.grammar.compiler import Compiler
 from foredraft.grammar.schemas import Schema, compact_json, subschemas
 from foredraft.server import limits
@@ -60,7 +61,13 @@ class _Trials:
     def _fault_of(self, grammar: str) -> str | None:
         if time.monotonic() > self._deadline:
             raise invalid("tools", "Their schemas take too long to check. Simplify them.")
-        return self._compiler.fault_of(grammar)
+        try:
+            self._compiler.check(grammar)
+        except WorkerEndedError:
+            raise  # Each further try could take as long.
+        except GrammarError as error:
+            return error.reason
+        return None
 
 
 def _drop_details(schema: Schema) -> None:
