@@ -1,13 +1,3 @@
-import pytest
+from api.conftest import llm, target
 
-from foredraft import LLM
-
-
-@pytest.fixture(scope="session")
-def target(checkpoint):
-    return checkpoint("llama", chat=True, eos_token_id=None)
-
-
-@pytest.fixture(scope="session")
-def llm(target):
-    return LLM(target, threads=1)
+__all__ = ["llm", "target"]
