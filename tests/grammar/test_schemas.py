@@ -9,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foredraft import ForedraftError
+from foredraft.grammar.schemas import with_exact_numbers
 
 ODD = 1234567890123456789  # No float holds it.
 DIGITS = {digit: 15 + digit for digit in range(10)}  # Their tokens.
@@ -69,7 +70,7 @@ def test_a_constant_is_refused_only_if_llguidance_would_write_another(llm, numbe
 
     if (found := written()) is None:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("foredraft.grammar.schemas._exact", lambda value: value)
+            patch.setattr("foredraft.grammar.schemas._exact", lambda value, done: value)
             found = written()
         assert found is True or found != number
     else:
@@ -81,6 +82,14 @@ def test_a_range_beyond_64_bits_is_refused(llm, sign):
     low, high = sorted([sign * (2**63 + 1), sign * (2**63 + 5)])
     with pytest.raises(ForedraftError, match="no integer of 64 bits"):
         llm.stream([1], response_format={"type": "integer", "minimum": low, "maximum": high})
+
+
+def test_references_into_constants_are_each_followed_once():
+    references = [{"$ref": "#" + "/const" * depth} for depth in range(1, 51)]
+    schema = {}
+    for _ in references:
+        schema = {"const": schema, "anyOf": references}
+    assert with_exact_numbers(schema) == schema
 
 
 @settings(max_examples=15)

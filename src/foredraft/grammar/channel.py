@@ -39,12 +39,13 @@ class Channel:
         ours, theirs = _socket_pair()
         with theirs:
             script, descriptor = Path(__file__).with_name("worker.py"), theirs.fileno()
+            path = os.pathsep.join(filter(os.path.isabs, map(str, sys.path)))
             process = subprocess.Popen(
                 [sys.executable, "-P", script, str(descriptor)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # llguidance's last words quote the grammar.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+                env=os.environ | {"PYTHONPATH": path},
                 pass_fds=[descriptor],
                 start_new_session=True,  # Ctrl-C at the terminal is not for it.
             )

@@ -40,10 +40,11 @@ def compact_json(schema: Mapping[str, Any]) -> str:
 def with_exact_numbers(schema: Mapping[str, Any]) -> Schema:
     """A copy whose bounds are rounded inwards. A constant that would be rounded is refused."""
     copy: Schema = json.loads(json.dumps(schema))
+    done: set[int] = set()  # A reference may lead into a constant.
     for part in subschemas(copy):
         for name in {"const", "enum"} & part.keys():
             if part.get("type") not in ("string", "boolean", "null"):
-                part[name] = _exact(part[name])
+                part[name] = _exact(part[name], done)
         for name in _BOUNDS.keys() & part.keys():
             if type(part[name]) in (int, float) and abs(part[name]) >= _EXACT:
                 part[name] = _inwards(part, name)
@@ -86,12 +87,12 @@ def _pointed_at(root: Schema, reference: str) -> Any:
     return found
 
 
-def _exact(value: Any) -> Any:
-    """A constant, in a form that llguidance writes exactly."""
-    if isinstance(value, dict):
-        return {key: _exact(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_exact, value))
+def _exact(value: Any, done: set[int]) -> Any:
+    """A constant, in a form that llguidance writes exactly. Objects and arrays change in place."""
+    if isinstance(value, dict | list) and id(value) not in done:
+        done.add(id(value))
+        for key in value.keys() if isinstance(value, dict) else range(len(value)):
+            value[key] = _exact(value[key], done)
     if isinstance(value, float) and value.is_integer() and 0 < abs(value) <= _LARGEST:
         value = int(value)
     if type(value) in (int, float) and _as_written(value) != value:
