@@ -1,3 +1,4 @@
+import gc
 import io
 import logging
 import signal
@@ -25,6 +26,13 @@ def pytest_collection_modifyitems(items):
     """Ray's test takes longest, so it goes first. That also keeps it apart from the other servers,
     which could take its port in the time before Ray binds it."""
     items.sort(key=lambda item: item.path.name != "test_cluster.py")
+
+
+def pytest_collection_finish():
+    """Or every full garbage collection would walk through all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
