@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import json
 from importlib import import_module
+from pathlib import Path
 
 from typer.main import get_command
 
@@ -10,6 +12,11 @@ from foredraft import cli
 from foredraft.api.options import RequestOptions
 
 MODULES = ("foredraft", "foredraft.parts", "foredraft.theory")
+V1 = Path(__file__).with_name("v1")
+
+
+def recorded(name):
+    return json.loads((V1 / name).read_text())
 
 
 def python_surface():

@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import huggingface_hub
 import pytest
 import tiny
 import torch
-from released.surface import fields, lost
+from released.surface import V1, fields, lost, recorded
 
-V1 = Path(__file__).with_name("v1")
 MODEL, COMMIT = "foredraft-tests/tiny", "0" * 40  # A Hub id, since a folder's path would be stored.
 COMMON = ["--model", MODEL, "--threads", "1"]
 MEASURED = [*COMMON, "--prompts", "prompts.csv", "--max-tokens", "12", "--json"]
@@ -39,14 +37,10 @@ def _as_the_release_left_it(tmp_path, monkeypatch):
     torch.set_num_threads(threads)
 
 
-def stored(name):
-    return json.loads((V1 / name).read_text())
-
-
 @pytest.mark.parametrize("command", REPORTS)
 def test_a_commands_json_has_every_field_that_it_had(invoke, command):
     status, out, _ = invoke(*REPORTS[command])
-    released, found = stored(f"{command}.json"), json.loads(out)
+    released, found = recorded(f"{command}.json"), json.loads(out)
     assert (status, found.get("version")) == (0, released.get("version"))
     assert lost(fields(released), fields(found)) == []
 
@@ -54,13 +48,13 @@ def test_a_commands_json_has_every_field_that_it_had(invoke, command):
 def test_a_skip_set_drafts_for_the_same_answer(invoke):
     drafting = ("--draft", "self:skip=skip.json", "--gamma", 2)
     result = json.loads(invoke("generate", *COMMON, "Hi", "--json", *drafting)[1])
-    assert result["token_ids"] == stored("generate.json")["token_ids"]
+    assert result["token_ids"] == recorded("generate.json")["token_ids"]
     assert result["stats"]["drafters"]["self:skip=skip.json"]["drafted"]
 
 
 def test_a_distillation_resumes_with_its_answers_and_its_checkpoint(invoke):
     status, out, notes = invoke(*DISTILL, "--epochs", 2)
-    released, report = stored("draft/distill.json"), json.loads(out)
+    released, report = recorded("draft/distill.json"), json.loads(out)
     assert status == 0
     assert "Resuming with 4 answers and 1 steps" in notes
     assert (report["origin"], report["answering"]) == (released["origin"], released["answering"])

@@ -1,10 +1,7 @@
-import json
-from pathlib import Path
-
 from released.routes import replies
-from released.surface import fields, lost
+from released.surface import fields, lost, recorded
 
-RELEASED = json.loads((Path(__file__).parent / "v1/routes.json").read_text())
+RELEASED = recorded("routes.json")
 
 
 def test_every_route_takes_the_fields_that_it_took_and_gives_those_that_it_gave(

@@ -1,18 +1,9 @@
 """What was released keeps working. The files in v1/ are never edited to make a test pass."""
 
-import json
-from pathlib import Path
-
 import pytest
-from released.surface import command_surface, lost, python_surface
+from released.surface import command_surface, lost, python_surface, recorded
 
 from foredraft import parts
-
-V1 = Path(__file__).with_name("v1")
-
-
-def released(name):
-    return json.loads((V1 / name).read_text())
 
 
 def breaks(old, new):
@@ -29,7 +20,7 @@ def breaks(old, new):
 
 
 def test_every_export_takes_the_calls_that_it_took():
-    old, new = released("python.json"), python_surface()
+    old, new = recorded("python.json"), python_surface()
     assert [name for name in old if name not in new or breaks(old[name], new[name])] == []
 
 
@@ -38,14 +29,14 @@ def test_a_users_part_needs_no_new_member(protocol):
     prefix = f"foredraft.parts.{protocol}."
     old, new = (
         {name: parameters for name, parameters in surface.items() if name.startswith(prefix)}
-        for surface in (released("python.json"), python_surface())
+        for surface in (recorded("python.json"), python_surface())
     )
     assert getattr(parts, protocol)._is_protocol
     assert new == old
 
 
 def test_every_command_takes_the_flags_that_it_took():
-    old, new = released("commands.json"), command_surface()
+    old, new = recorded("commands.json"), command_surface()
     assert {flag: new.get(flag) for flag in old} == old
     commands = {flag.split()[0] for flag in old}
     added = (flag for flag in new.keys() - old.keys() if flag.split()[0] in commands)

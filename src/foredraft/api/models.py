@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -83,9 +83,8 @@ class Models:
         """Refuses before reading any weights if the named drafters cannot be had as well."""
         for name in filter(is_skipping, drafters):
             self._skip_set(self._name(name))
-        self._require_room(self._plan.bytes, {})
-        if names := self._to_load(drafters):
-            self._require_room(self._plan.bytes, {n: self._plan_for(n).bytes for n in names})
+        names = self._to_load(drafters)
+        self._require_room(self._plan.bytes, names, lambda name: self._plan_for(name).bytes)
         self.target = self._load(self._plan, self.checkpoint.name)
         return self.target
 
@@ -144,21 +143,24 @@ class Models:
         own = (each for each in drafters if not is_skipping(each) and not _is_ready(each))
         return [self._name(drafter) for drafter in own if is_model(drafter)]
 
-    def _require_room(self, target: int, drafts: Mapping[str, int]) -> None:
-        if drafts:
-            size, names = target + sum(drafts.values()) + _HEADROOM, ", ".join(drafts)
-            cure = "Free some memory, or let draft be auto."
-            require_memory(size, f"{self.checkpoint.name} with {names}", cure)
-        elif target:
+    def _require_room(
+        self, target: int, drafts: Sequence[str], bytes_of: Callable[[str], int]
+    ) -> None:
+        if target:
             cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
             require_memory(target + _HEADROOM, self.checkpoint.name, cure)
+        if drafts:
+            require_memory(
+                target + sum(map(bytes_of, drafts)) + _HEADROOM,
+                f"{self.checkpoint.name} with {', '.join(drafts)}",
+                "Free some memory, or let draft be auto.",
+            )
 
     def _require_room_before_download(self, drafts: Sequence[str]) -> None:
         checkpoints = [self.checkpoint, *map(self._draft_checkpoint, drafts)]
         if any(each.needs_download for each in checkpoints):
             target = self.runtimes.least_bytes(self.checkpoint, self._setup, draft=False)
-            self._require_room(target, {})
-            self._require_room(target, {name: self._least_bytes(name) for name in drafts})
+            self._require_room(target, drafts, self._least_bytes)
 
     def _least_bytes(self, draft: str) -> int:
         setup = replace(self._draft_setup, weights=SELF_DRAFTS.get(draft, "int8"))

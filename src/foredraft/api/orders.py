@@ -28,8 +28,12 @@ class Order:
 
 
 def grammar_of(options: Mapping[str, Any]) -> Grammar | None:
-    schema = schema_of(options.get("response_format", {"type": "text"}))
+    schema = _schema(options)
     return None if schema is None else Grammar(compact_json(schema))
+
+
+def _schema(options: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    return schema_of(options.get("response_format", {"type": "text"}))
 
 
 def make_order(
@@ -58,7 +62,7 @@ def make_order(
             option="logit_bias",
         )
     settings = defaults.settings(options, prompt, target.context, beams, choice)
-    if schema_of(options.get("response_format", {"type": "text"})) is not None:
+    if _schema(options) is not None:
         settings = replace(settings, stop=())  # The answer ends with its JSON, and no sooner.
     prediction = encoder.prediction(options.get("prediction", ""))
     constraint = None

@@ -193,11 +193,11 @@ class Scheduler:
 
     def _admit(self) -> None:
         """In order of arrival, but a request that has to wait holds up none that need not."""
+        load = None  # Taken anew after each request that starts.
         for ticket in self._queue.copy():
-            if len(due := self._due()) >= self.max_batch:
+            load = load or self._load()
+            if len(load.running) + len(load.encoding) >= self.max_batch:
                 return
-            running = [each.task for each in due if each.task]
-            load = Load(running, [each.order.prompt for each in due if each.starting])
             try:
                 if ticket.ended or not self._is_due(ticket, load):
                     continue
@@ -206,10 +206,15 @@ class Scheduler:
             except Exception as error:
                 self._fail(ticket, error)
                 continue
-            ticket.starting = self._launcher.start(ticket.order, running)
+            ticket.starting = self._launcher.start(ticket.order, load.running)
             self._started = [*self._started, ticket]
             self._queue.remove(ticket)
             self._go_on_starting(ticket)
+            load = None
+
+    def _load(self) -> Load:
+        due = self._due()
+        return Load([t.task for t in due if t.task], [t.order.prompt for t in due if t.starting])
 
     def _is_due(self, ticket: Ticket, load: Load) -> bool:
         if ticket.prefill_size is None:

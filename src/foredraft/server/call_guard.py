@@ -17,10 +17,8 @@ class CallGuard:
             return
         if not syntax.trigger:
             self._start = 0 if self._text.lstrip().startswith(syntax.sign) else None
-        elif (
-            not text and syntax.markers.get(token) == syntax.trigger
-        ):  # A special token has no text.
-            self._start = before
+        elif not text and syntax.markers.get(token) == syntax.trigger:
+            self._start = before  # A special token has no text.
         elif (at := self._text.find(syntax.trigger, max(before - len(syntax.trigger), 0))) >= 0:
             self._start = at
 

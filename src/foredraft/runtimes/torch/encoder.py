@@ -91,9 +91,9 @@ class Encoder:
 
     def encoding(self, source: Source | None) -> Sliced[Encoding]:
         """`encode`, on a thread of its own if the source is a long text."""
+        short = source is None or len(source.tokens) <= PREFILL_ROWS
         # Offloaded weights come and go, so only one thread may run them.
-        offloaded = any(weight.is_meta for weight in self._network.module.parameters())
-        if source is None or len(source.tokens) <= PREFILL_ROWS or offloaded:
+        if short or any(weight.is_meta for weight in self._network.module.parameters()):
             return self.encode(source)
         return (yield from in_background(lambda: self.encode(source)))
 
