@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import transformers
 from harness import arguments, report
-from methods import twin
 
 from foredraft import LLM
+from foredraft.api.llm import runner_of, twin
 from foredraft.workbench.bench import Run, contestant, race
 from foredraft.workbench.prompt_files import Case, read_cases
 
@@ -31,7 +31,7 @@ def main() -> None:
         name: contestant(twin(llm), draft=name, **options) for name in ("none", "auto", *args.draft)
     }
     if args.check:
-        causal = llm._runner.models.checkpoint.kind == "text"
+        causal = runner_of(llm).checkpoint.kind == "text"
         head = getattr(transformers, "AutoModelForCausalLM" if causal else "AutoModelForSeq2SeqLM")
         model = head.from_pretrained(args.model, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)

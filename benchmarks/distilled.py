@@ -14,15 +14,16 @@ from pathlib import Path
 import numpy as np
 
 from foredraft import LLM, ForedraftError, Result
-from foredraft.api.method import Gamma
-from foredraft.api.prompts import Encoded
+from foredraft.api.llm import runner_of
 from foredraft.core.contracts import Model, chain
+from foredraft.options.method import Gamma
+from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.workbench.prompt_files import read_cases
 
 GAMMAS = (2, 4, 8, 16)
 
 
-def agreement(draft: Model, prompt: Encoded, answer: list[int]) -> list[bool]:
+def agreement(draft: Model, prompt: TokenizedPrompt, answer: list[int]) -> list[bool]:
     text = [*prompt.tokens, *answer[:-1]]
     logits = draft.forward([chain(draft.open(prompt.source), text, len(answer))])
     return [int(row.argmax()) == token for row, token in zip(logits, answer, strict=True)]
@@ -52,15 +53,15 @@ def main() -> None:
     given = parser.parse_args()
 
     llm = LLM(given.model, draft=given.drafts)
-    runner, prompts = llm._runner, []
+    runner, prompts = runner_of(llm), []
     for case in read_cases(given.prompts):
         try:
             assert isinstance(case.prompt, str)
-            prompts.append(runner.encoder.prompt(case.prompt, raw=False))
+            prompts.append(runner.prompts.prompt(case.prompt, raw=False))
         except ForedraftError as error:
             print(f"Skipping {case.place}: {error}")
     options = {"max_tokens": 128, "temperature": 0}
-    answers = [each.token_ids for each in runner.finish(prompts, {**options, "draft": ("none",)})]
+    answers = [each.token_ids for each in runner.generate(prompts, {**options, "draft": ("none",)})]
     tokens = np.array([len(answer) for answer in answers])
     print(f"{len(prompts)} prompts, {tokens.sum()} tokens")
 
@@ -90,7 +91,7 @@ def main() -> None:
     for prompt, answer in zip(prompts[: given.timed], answers, strict=False):
         for name, setting in order:
             llm.reset()
-            [result] = runner.finish([prompt], {**options, "draft": (name,), "gamma": setting})
+            [result] = runner.generate([prompt], {**options, "draft": (name,), "gamma": setting})
             assert result.token_ids == answer
             results[name, setting].append(result)
         order.rotate()

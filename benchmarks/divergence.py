@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft import LLM
+from foredraft.api.llm import runner_of
 from foredraft.core.contracts import chain
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.machine import usable_cores
@@ -23,7 +24,7 @@ CHUNK = 512
 
 
 def log_probabilities(name: str, weights: str, chunks: list[list[int]]) -> NDArray[np.float32]:
-    model = LLM(name, weights=weights, draft="none")._runner.engine.model
+    model = runner_of(LLM(name, weights=weights, draft="none")).target
     logits = np.concatenate(
         [model.forward([chain(model.open(), chunk[:-1], CHUNK // 2 - 1)]) for chunk in chunks]
     )

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 import transformers
 from harness import arguments, report
-from methods import twin
 
 from foredraft import LLM
-from foredraft.audio.files import AudioFile
+from foredraft.api.llm import twin
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.speech.files import AudioFile
 from foredraft.workbench.bench import Contestant, Run, contestant, race
 from foredraft.workbench.prompt_files import Case, read_cases
 

@@ -8,15 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 
 from harness import arguments
-from methods import twin
 
 from foredraft import LLM, Piece
+from foredraft.api.llm import runner_of, twin
 from foredraft.workbench.prompt_files import read_cases
 
 
 def steps(llm: LLM, prompts: Sequence[str], draft: str, most: int) -> Iterator[int]:
     """The tokens written so far, after each step."""
-    runner, pieces = llm._runner, list[Piece]()
+    runner, pieces = runner_of(llm), list[Piece]()
 
     def listen(event: list[Piece] | Exception) -> None:
         if isinstance(event, Exception):
@@ -25,10 +25,10 @@ def steps(llm: LLM, prompts: Sequence[str], draft: str, most: int) -> Iterator[i
 
     for prompt in prompts:
         options = {"draft": (draft,), "max_tokens": most}
-        runner.scheduler.submit(runner.order(runner.encoder.prompt(prompt, False), options), listen)
+        runner.submit(runner.request(runner.prompts.prompt(prompt, False), options), listen)
     while runner.scheduler.running or runner.scheduler.waiting:
         with runner.scheduler.between_steps():
-            runner.scheduler._step()
+            runner.scheduler.step()
         yield len(pieces)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from foredraft.audio.files import AudioFile
+from foredraft.speech.files import AudioFile
 
 RATE = 44_100
 

@@ -16,6 +16,7 @@ from typing import Any
 from harness import DEFAULT_DRAFT, arguments, cases_of, report
 
 from foredraft import LLM, Piece
+from foredraft.api.llm import runner_of, twin
 from foredraft.core.contracts import Segment
 from foredraft.drafters import automaton
 from foredraft.hub.checkpoint import Checkpoint
@@ -61,13 +62,6 @@ SUITES: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
-def twin(llm: LLM) -> LLM:
-    """The same weights, with caches and a controller of its own."""
-    other = copy.copy(llm)
-    other._runner = llm._runner.twin()
-    return other
-
-
 def side_by_side(streams: Mapping[str, Iterator[Piece]]) -> dict[str, Run]:
     """Whoever has the fewest tokens goes next."""
     times: dict[str, list[float]] = {name: [] for name in streams}
@@ -109,14 +103,14 @@ def long_text(cases: Sequence[Case]) -> Case:
 
 def time_passes(llm: LLM) -> None:
     """On the cache that the last answer left, cut shorter and shorter."""
-    cache = llm._runner.slots.idle[-1].cache
+    cache = runner_of(llm).prefix_cache.idle[-1].cache
     for length in (cache.length, cache.length // 2, cache.length // 10):
         times: dict[int, list[float]] = {1: [], 8: []}
         for rows in [1, 8] * 7:
             cache.truncate(length)
             tree = Segment(cache, range(rows), [(node - 1) // 2 for node in range(rows)], rows)
             started = time.perf_counter()
-            llm._runner.engine.model.forward([tree])
+            runner_of(llm).target.forward([tree])
             times[rows].append(time.perf_counter() - started)
         medians = {rows: round(statistics.median(each) * 1e3) for rows, each in times.items()}
         print(f"{length} cached tokens; ms a pass, by rows: {medians}")
@@ -138,7 +132,7 @@ class NativeTime:
 
 
 def python_share(llm: LLM, cases: Sequence[Case], options: dict[str, Any]) -> None:
-    models: list[Any] = [llm._runner.engine.model, *llm._runner.models.drafts.values()]
+    models: list[Any] = [runner_of(llm).target, *runner_of(llm).models.drafts.values()]
     for model in models:
         model.program = NativeTime(model.program)
     total = native = 0.0

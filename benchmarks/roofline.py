@@ -12,11 +12,11 @@ import time
 from collections import defaultdict
 
 from foredraft import _native
-from foredraft.core.contracts import PREFILL_ROWS, Segment, chain
+from foredraft.core.contracts import PREFILL_CHUNK, Segment, chain
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.loader import WEIGHT_FORMATS, Plan
+from foredraft.runtimes.native.loader import WEIGHT_FORMATS, NativeLoader
 
 # The bandwidth is that of the best of these: streams a thread, and bytes of prefetch.
 READERS = [(1, 4096), (2, 1024), (2, 4096), (4, 0)]
@@ -34,9 +34,9 @@ def main() -> None:
 
     runtime = _native.Runtime(args.kernels, usable_cores())
     checkpoint = Checkpoint(args.model)
-    model = Plan(checkpoint, args.weights).load(runtime)
+    model = NativeLoader(checkpoint, args.weights).load(runtime)
     cache = model.open()
-    while count := min(PREFILL_ROWS, args.context - cache.length):
+    while count := min(PREFILL_CHUNK, args.context - cache.length):
         model.forward([chain(cache, range(count), 0)])
         cache.commit(range(count))
     size = model.weight_bytes + cache.slots.page_bytes * args.context / _native.PAGE_SLOTS

@@ -6,9 +6,9 @@ import torch
 import transformers
 from against_transformers import Stopwatch
 from harness import DEFAULT_DRAFT, arguments, prompt_tokens, report
-from methods import twin
 
 from foredraft import LLM, accelerate
+from foredraft.api.llm import twin
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.workbench.bench import Contestant, Run, contestant, race

@@ -5,19 +5,19 @@ from collections import defaultdict
 
 import numpy as np
 
-from foredraft.control.controller import Controller
+from foredraft.control.policy import DraftPolicy
 from foredraft.core.draft import ROOT, Draft, Guess
 from foredraft.core.sampling import Sampler, Sampling
 from foredraft.drafters.chain import ChainDrafter
-from foredraft.drafters.model import ModelSource, Team
-from foredraft.drafters.paced import PacedDrafter
-from foredraft.drafters.source import Scene
+from foredraft.drafters.context import DraftContext
+from foredraft.drafters.model import DrafterSet, DraftModel
+from foredraft.drafters.ruled import RuleDrafter
 from foredraft.drafters.tree import TreeDrafter
 from foredraft.engine.answer import Answer
+from foredraft.engine.detokenizer import Detokenizer
 from foredraft.engine.loop import Engine
-from foredraft.engine.request import Request
-from foredraft.engine.tally import Tally
-from foredraft.engine.transcript import Transcript
+from foredraft.engine.sequence import TokenSequence
+from foredraft.engine.stats import StatsCounter
 from foredraft.verifiers import RULES
 
 GREEDY = Sampling()
@@ -147,7 +147,7 @@ class Scripted:
 
 
 def scripted(script):
-    return lambda scene, controller: Scripted(script, scene.text)
+    return lambda context, policy: Scripted(script, context.text)
 
 
 def knowing(text, gamma, right=None, vocabulary=257):
@@ -163,28 +163,28 @@ def knowing(text, gamma, right=None, vocabulary=257):
 def drafting(*levels, gamma="auto", vocabulary=None, pace=None):
     """The real drafter. A level lists classes of free sources, and (name, model) pairs."""
 
-    def make(scene, controller):
-        team = Team()
+    def make(context, policy):
+        drafters = DrafterSet()
         for level in reversed(levels):
             models = [
-                ModelSource(
+                DraftModel(
                     name=name,
                     model=model,
                     cache=model.open(),
-                    record=controller.record_of(name, model.cost(1) / 0.1),
-                    scene=scene,
-                    clock=controller.clock,
+                    record=policy.record_of(name, model.cost(1) / 0.1),
+                    context=context,
+                    clock=policy.clock,
                     vocabulary=vocabulary or model.vocabulary,
-                    subdraft=team,
+                    subdraft=drafters,
                 )
                 for name, model in (each for each in level if isinstance(each, tuple))
             ]
-            team = Team([source() for source in level if callable(source)], models)
+            drafters = DrafterSet([source() for source in level if callable(source)], models)
         if pace:
-            return PacedDrafter(team, scene, controller, pace())
-        if gamma == "auto" and scene.coupled:
-            return TreeDrafter(team, scene, controller)
-        return ChainDrafter(team, scene, controller, None if gamma == "auto" else gamma)
+            return RuleDrafter(drafters, context, policy, pace())
+        if gamma == "auto" and context.coupled:
+            return TreeDrafter(drafters, context, policy)
+        return ChainDrafter(drafters, context, policy, None if gamma == "auto" else gamma)
 
     return make
 
@@ -194,7 +194,7 @@ def decode_bytes(tokens):
 
 
 def engine_for(model):
-    return Engine(model, Controller(clock=model.clock))
+    return Engine(model, DraftPolicy(clock=model.clock))
 
 
 def start(
@@ -209,16 +209,16 @@ def start(
     ends=(),
     decode=decode_bytes,
 ):
-    model, controller = engine.model, engine.controller
+    model, policy = engine.model, engine.policy
     sampler = Sampler(sampling, list(prompt), model.vocabulary)
-    tally = Tally(len(prompt), 0, controller.clock())
+    counter = StatsCounter(len(prompt), 0, policy.clock())
     max_length = min(len(prompt) + count, model.context)
-    return Request(
+    return TokenSequence(
         sampler,
         model.open(),
-        drafter and drafter(Scene(sampler, rule.coupled), controller),
+        drafter and drafter(DraftContext(sampler, rule.coupled), policy),
         rule,
-        Answer(sampler.text, Transcript(decode, stops), tally, ends, max_length),
+        Answer(sampler.text, Detokenizer(decode, stops), counter, ends, max_length),
     )
 
 

@@ -3,11 +3,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from audio.sounds import tone, write
+from speech.sounds import tone, write
 from typer.main import get_command
 
 from foredraft import Result, Stats, cli
-from foredraft.api.options import RequestOptions
+from foredraft.options.checks import RequestOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

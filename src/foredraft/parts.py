@@ -1,6 +1,6 @@
 """The contracts for drafters, rules and models of your own. See docs/extending.md."""
 
-from foredraft.api.bare import decode
+from foredraft.api.decode import decode
 from foredraft.core.contracts import Cache, Drafter, Model, Segment, Verifier
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Verdict
 from foredraft.core.sampling import Sampler

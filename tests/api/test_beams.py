@@ -94,7 +94,7 @@ def test_any_mix_of_drafters_by_level_leaves_the_search_alone(checkpoint, monkey
             return self._free_level(beams, width)
         self._score(self._model, beams)
         guessed = self._next(beams, self._opinions.__getitem__, width + 1)
-        return Level("model", beams, guessed, self._controller.standing("", 1))
+        return Level("model", beams, guessed, self._policy.standing("", 1))
 
     llm, _ = pair(checkpoint())
     options = {"max_tokens": 80, "beams": 2, "logit_bias": dict.fromkeys(range(4), 30)}

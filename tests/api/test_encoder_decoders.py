@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from foredraft import LLM, ForedraftError
-from foredraft.api.siblings import candidates
-from foredraft.runtimes.native.encoder import Encoder
+from foredraft.loading.auto import candidates
+from foredraft.runtimes.native.encoder import NativeEncoder
 
 ARTICLE = (
     "The town council voted on Tuesday to close the old ferry crossing after 112 years of service. "
@@ -117,8 +117,8 @@ def test_sources_never_leak_into_one_another(bart):
 
 def test_a_source_is_encoded_once_for_the_target_its_self_draft_and_a_repeat(bart, monkeypatch):
     bart.generate("warm", draft="self:int8", max_tokens=1)
-    runs, run = [], Encoder.run
-    monkeypatch.setattr(Encoder, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    runs, run = [], NativeEncoder.run
+    monkeypatch.setattr(NativeEncoder, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
     for _ in range(2):
         assert bart.generate("Hello", draft="self:int8", gamma=3, max_tokens=9).stats.accepted
     assert len(runs) == 1

@@ -6,9 +6,10 @@ import threading
 import pytest
 
 from foredraft import LLM, ForedraftError
-from foredraft.api.skip_sets import write_set
-from foredraft.drafters.model import ModelSource
+from foredraft.api.llm import runner_of
+from foredraft.drafters.model import DraftModel
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.loading.skip_sets import write_set
 from foredraft.runtimes.native import loader
 from foredraft.runtimes.native.model import NativeModel
 
@@ -17,7 +18,9 @@ PROMPT = [1, 2, 3]
 
 @pytest.fixture
 def unloadable(monkeypatch):
-    monkeypatch.setattr(loader.Plan, "load", lambda *_, **__: pytest.fail("Weights were read."))
+    monkeypatch.setattr(
+        loader.NativeLoader, "load", lambda *_, **__: pytest.fail("Weights were read.")
+    )
 
 
 @pytest.fixture
@@ -45,7 +48,7 @@ def test_skipping_drafts_from_the_targets_own_weights(checkpoint, skip_file, kin
 
 def test_on_a_real_model_the_usual_set_guesses_better_than_as_many_late_layers(skip_file):
     llm = LLM(name := "HuggingFaceTB/SmolLM2-135M-Instruct", draft="self:skip")
-    models = llm._runner.models
+    models = runner_of(llm).models
     assert models.drafts["self:skip"].weight_bytes < 0.87 * models.target.weight_bytes
     usual, late = (
         llm.generate("Why is the sky blue?", max_tokens=32, draft=draft).stats.alpha
@@ -131,9 +134,9 @@ def test_a_request_without_meaning_is_refused(target, options, message):
 @pytest.fixture
 def patient(monkeypatch):
     """The target's pass lasts until the draft has worked all the way ahead."""
-    work_ahead = ModelSource.work_ahead
+    work_ahead = DraftModel.work_ahead
     monkeypatch.setattr(
-        ModelSource,
+        DraftModel,
         "work_ahead",
         lambda self, node, done: work_ahead(self, node, threading.Event()),
     )
@@ -163,7 +166,7 @@ def test_overlap_moves_a_good_drafts_passes_to_its_own_thread(target, patient, m
     )
 
     def spy(model, segments, groups=()):
-        if model is not llm._runner.engine.model:
+        if model is not runner_of(llm).target:
             threads.append(threading.current_thread())
         return forward(model, segments, groups)
 
@@ -187,9 +190,9 @@ def test_overlap_leaves_no_thread_behind(target, llm, monkeypatch, fault):
             next(stream)
             stream.close()
         else:
-            model = overlapped._runner.engine.model
+            model = runner_of(overlapped).target
             patch.setattr(
-                *((ModelSource, "work_ahead") if fault == "draft" else (model, "forward")), fail
+                *((DraftModel, "work_ahead") if fault == "draft" else (model, "forward")), fail
             )
             with pytest.raises(error):
                 list(stream)

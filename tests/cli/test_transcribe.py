@@ -3,12 +3,13 @@ import sys
 
 import numpy as np
 import pytest
-from audio.sounds import babble, clips, silence, write
+from speech.sounds import babble, clips, silence, write
 
 from foredraft import LLM, cli
-from foredraft.api.listener import Listener
+from foredraft.api.llm import runner_of
 from foredraft.cli.options import Shared
 from foredraft.core.errors import InputError
+from foredraft.speech.decoder import WhisperDecoder
 
 TINY = "openai/whisper-tiny"
 
@@ -55,14 +56,14 @@ def test_each_format_is_what_the_method_gives(run, loaded, llm, tmp_path):
     [(KeyboardInterrupt(), 130, "json"), (InputError("It broke."), 2, "text")],
 )
 def test_an_early_end_keeps_what_was_done(run, loaded, monkeypatch, tmp_path, trouble, code, form):
-    hear = Listener.hear
+    hear = WhisperDecoder.hear
 
     def only_once(self, *arguments, **options):
         if self.language:
             raise trouble
         return hear(self, *arguments, **options)
 
-    monkeypatch.setattr(Listener, "hear", only_once)
+    monkeypatch.setattr(WhisperDecoder, "hear", only_once)
     path = write(tmp_path / "a.wav", np.concatenate([clips()[1], silence(40), clips()[2]]))
     status, out, _ = run(path, "--format", form)
     assert status == code
@@ -76,7 +77,7 @@ def test_a_terminal_gets_a_bar_and_no_control_codes(run, loaded, llm, monkeypatc
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(type(sys.stdout), "isatty", lambda self: True, raising=False)
-    tokenizer = llm._runner.models.checkpoint.tokenizer
+    tokenizer = runner_of(llm).checkpoint.tokenizer
     monkeypatch.setattr(tokenizer, "decode", lambda tokens: "\x1b[2J[red]hi")
     _, out, err = run(write(tmp_path / "a.wav", clips()[1]))
     assert out == "\\x1b[2J[red]hi\n"

@@ -6,7 +6,7 @@ from fakes import FakeModel, drafting, engine_for, reciting, start
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.drafters.automaton import Match, SuffixAutomaton
+from foredraft.drafters.automaton import SuffixAutomaton, SuffixMatch
 from foredraft.drafters.lookup import Lookup
 
 TEXTS = st.lists(st.integers(0, 2), max_size=40)
@@ -33,7 +33,7 @@ def test_it_finds_the_longest_repeated_end_as_it_grows(text):
 
 @given(TEXTS, st.lists(st.integers(0, 3), max_size=30))
 def test_it_follows_another_text(corpus, text):
-    automaton, match = SuffixAutomaton(corpus), Match()
+    automaton, match = SuffixAutomaton(corpus), SuffixMatch()
     for size, token in enumerate(text, start=1):
         match = automaton.follow(match, token)
         assert (match.length, set(automaton.successors(match))) == brute_force(corpus, text[:size])

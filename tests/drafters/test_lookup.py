@@ -1,15 +1,15 @@
 from fakes import GREEDY, FakeModel, drafting, generate, reciting
 
 from foredraft.core.sampling import Sampler
-from foredraft.drafters.lookup import Lookup, Prediction
-from foredraft.drafters.source import Node, Scene
+from foredraft.drafters.context import DraftContext, Node
+from foredraft.drafters.lookup import Lookup, PredictionLookup
 
 
 def guesses(source, text, branch=b""):
-    scene, node = Scene(Sampler(GREEDY, list(text), 256), coupled=True), Node(text[-1])
-    found = source.guess(scene, node)
+    context, node = DraftContext(Sampler(GREEDY, list(text), 256), coupled=True), Node(text[-1])
+    found = source.guess(context, node)
     for token in branch:
-        found = source.guess(scene, node := node.child(token))
+        found = source.guess(context, node := node.child(token))
     return {chr(token): confidence for token, confidence in found.items()}
 
 
@@ -41,17 +41,17 @@ def test_lookup_copies_from_the_output_too():
 
 
 def test_a_prediction_is_followed_from_its_start_whatever_the_prompt():
-    assert set(guesses(Prediction(b"hello", 3), b"hel")) == {"h"}
-    assert set(guesses(Prediction(b"hello", 1), b">he", b"ll")) == {"o"}
+    assert set(guesses(PredictionLookup(b"hello", 3), b"hel")) == {"h"}
+    assert set(guesses(PredictionLookup(b"hello", 1), b">he", b"ll")) == {"o"}
 
 
 def test_a_prediction_is_found_again_after_an_edit():
     old, new = b"def area(r): return 3.14 * r ** 2", b">def SIZE(r): return 3.14 * r ** 2"
-    drafter = drafting([lambda: Prediction(old, 1)], gamma=8)
+    drafter = drafting([lambda: PredictionLookup(old, 1)], gamma=8)
     result = generate(FakeModel(reciting(new)), new[:1], len(new) - 1, drafter)
     assert result.text == new[1:].decode()
     assert result.stats.drafters["prediction"].accepted >= len(old) - 12
 
 
 def test_a_prediction_that_has_run_out_offers_nothing():
-    assert guesses(Prediction(b"abc", 1), b">abc") == {}
+    assert guesses(PredictionLookup(b"abc", 1), b">abc") == {}

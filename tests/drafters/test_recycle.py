@@ -2,12 +2,12 @@ import numpy as np
 from fakes import GREEDY, FakeModel, drafting, generate
 
 from foredraft.core.sampling import Sampler, Sampling
+from foredraft.drafters.context import DraftContext, Node
 from foredraft.drafters.recycle import Recycle
-from foredraft.drafters.source import Node, Scene
 
 
-def scene_of(text):
-    return Scene(Sampler(GREEDY, text, 32), coupled=True)
+def context_of(text):
+    return DraftContext(Sampler(GREEDY, text, 32), coupled=True)
 
 
 def favouring(*tokens):
@@ -15,20 +15,20 @@ def favouring(*tokens):
 
 
 def best(recycle, text):
-    found = recycle.guess(scene_of(text), Node(text[-1]))
+    found = recycle.guess(context_of(text), Node(text[-1]))
     return max(found, key=found.get, default=None)
 
 
 def test_it_learns_from_every_row_of_a_pass():
     recycle, root = Recycle(), Node(1)
-    recycle.learn(scene_of([1]), [root, root.child(2), root.child(3)], favouring(11, 12, 13))
+    recycle.learn(context_of([1]), [root, root.child(2), root.child(3)], favouring(11, 12, 13))
     assert [best(recycle, [9, token]) for token in (1, 2, 3, 4)] == [11, 12, 13, None]
 
 
 def test_a_match_of_two_tokens_beats_a_later_one_of_one():
     recycle = Recycle()
-    recycle.learn(scene_of([1, 5]), [Node(5)], favouring(11))
-    recycle.learn(scene_of([2, 5]), [Node(5)], favouring(12))
+    recycle.learn(context_of([1, 5]), [Node(5)], favouring(11))
+    recycle.learn(context_of([2, 5]), [Node(5)], favouring(12))
     assert (best(recycle, [1, 5]), best(recycle, [3, 5])) == (11, 12)
 
 

@@ -15,7 +15,7 @@ from fakes import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.core.contracts import PREFILL_ROWS
+from foredraft.core.contracts import PREFILL_CHUNK
 from foredraft.core.draft import ROOT, Draft, Guess
 from foredraft.core.sampling import Sampling
 from foredraft.verifiers import RULES
@@ -90,7 +90,7 @@ def test_a_guess_does_not_win_a_tie_or_a_near_tie(lead):
 
 def test_requests_that_share_passes_keep_their_own_tokens():
     engine, running, expected = engine_for(FakeModel(LOGITS)), [], []
-    for seed, length in enumerate([3, 2 * PREFILL_ROWS + 5, 1, PREFILL_ROWS, 40]):
+    for seed, length in enumerate([3, 2 * PREFILL_CHUNK + 5, 1, PREFILL_CHUNK, 40]):
         prompt, sampling = [seed] * length, Sampling(1.0, seed=seed)
         expected.append(plain(LOGITS, prompt, 20 + seed, sampling))
         drafter = knowing(prompt + expected[-1], 3, seed, vocabulary=16) if seed else None
@@ -101,12 +101,12 @@ def test_requests_that_share_passes_keep_their_own_tokens():
     assert len(engine.model.passes) == 20
 
 
-@pytest.mark.parametrize("length", [PREFILL_ROWS, PREFILL_ROWS + 1, 3 * PREFILL_ROWS - 1])
+@pytest.mark.parametrize("length", [PREFILL_CHUNK, PREFILL_CHUNK + 1, 3 * PREFILL_CHUNK - 1])
 def test_a_long_prompt_is_read_once_in_bounded_passes(length):
     model, prompt = FakeModel(LOGITS), [i % 16 for i in range(length)]
     result = generate(model, prompt, 3)
     assert (result.token_ids, result.stats.steps) == (plain(LOGITS, prompt, 3), 3)
-    assert (max(model.passes), sum(model.passes)) == (PREFILL_ROWS, length + 2)
+    assert (max(model.passes), sum(model.passes)) == (PREFILL_CHUNK, length + 2)
 
 
 def test_drafting_never_delays_the_first_token():

@@ -11,6 +11,7 @@ from grammar.hostile import CHAINED, CRASHING, GREEDY, LATE, has_ended, workers
 from server.hosting import until
 
 from foredraft import LLM, ForedraftError
+from foredraft.api.llm import runner_of
 from foredraft.grammar import compiler, constraints
 from foredraft.grammar.channel import Channel
 
@@ -148,7 +149,7 @@ def test_others_go_on_while_a_grammar_takes_its_time(own, method):
     options = {"response_format": WORDS, "seed": 1, **method}
     expected = llm.generate([1], **options).token_ids
     until(lambda: len(started()) == 2)
-    scheduler = llm._runner.scheduler
+    scheduler = runner_of(llm).scheduler
     stopped = started()
     with ThreadPoolExecutor(1) as pool:
         try:

@@ -9,14 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft import ForedraftError
-from foredraft.api.options import checked
-from foredraft.api.prompts import Encoded
+from foredraft.api.llm import runner_of
 from foredraft.core.pausing import NotReadyError
 from foredraft.grammar import constraints
 from foredraft.grammar.channel import Channel
 from foredraft.grammar.compiler import Limits
 from foredraft.grammar.constraints import Grammar
 from foredraft.grammar.schemas import compact_json
+from foredraft.options.checks import checked
+from foredraft.requests.prompts import TokenizedPrompt
 
 METHODS = [{}, {"draft": "self:int8", "gamma": 8}, {"draft": ["lookup", "recycle"], "gamma": 16}]
 LETTERS = dict.fromkeys(range(64, 90), 20)
@@ -43,10 +44,12 @@ def test_draft_tokens_never_use_up_the_targets_matcher(llm, length, fails):
 def test_one_answer_never_uses_up_anothers_matcher(llm):
     """A request's answers share a worker, whose lexer stays broken after its first error."""
     options = {"response_format": HOSTNAME, "logit_bias": LETTERS, "draft": "none"}
-    runner, grammar = llm._runner, Grammar(compact_json(HOSTNAME))
+    runner, grammar = runner_of(llm), Grammar(compact_json(HOSTNAME))
     long, short = (
-        runner.scheduler.stream(
-            runner.order(Encoded([1]), checked({**options, "max_tokens": length}), grammar=grammar)
+        runner.stream(
+            runner.request(
+                TokenizedPrompt([1]), checked({**options, "max_tokens": length}), grammar=grammar
+            )
         )
         for length in (200, 20)
     )

@@ -4,9 +4,9 @@ import json
 
 import httpx2
 import tiny
-from audio.sounds import babble, write
 from server.hosting import HELLO, hosted
 from server.test_tools import CLOCK, NAMED, TAGGED, WEATHER, tokenizer_of
+from speech.sounds import babble, write
 
 from foredraft import LLM
 from foredraft.server.models import Served

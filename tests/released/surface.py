@@ -9,7 +9,7 @@ from pathlib import Path
 from typer.main import get_command
 
 from foredraft import cli
-from foredraft.api.options import RequestOptions
+from foredraft.options.checks import RequestOptions
 
 MODULES = ("foredraft", "foredraft.parts", "foredraft.theory")
 V1 = Path(__file__).with_name("v1")

@@ -11,10 +11,10 @@ from runtimes import passes
 from runtimes.passes import text
 from runtimes.torch.modules import device_for
 
-from foredraft.core.contracts import TOKEN_GROUP, Segment, Source, chain
+from foredraft.core.contracts import TOKEN_GROUP, EncoderInput, Segment, chain
 from foredraft.core.scores import on_host
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.torch.loader import Placement, Plan
+from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
 KINDS = {
     "llama": "AutoModelForCausalLM",
@@ -36,7 +36,7 @@ def load(request):
     if request.param == "native":
         return passes.loaded
     placement = Placement(device_for(request.param))
-    return lambda folder: Plan(Checkpoint(str(folder)), placement).load()
+    return lambda folder: TorchLoader(Checkpoint(str(folder)), placement).load()
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -49,9 +49,11 @@ def subject(request, load, checkpoint):
     def start(tokens, seed=0):
         source = None
         if files.kind == "speech":
-            source = Source(samples=np.random.default_rng(seed).standard_normal(4000, np.float32))
+            source = EncoderInput(
+                samples=np.random.default_rng(seed).standard_normal(4000, np.float32)
+            )
         elif files.kind == "text-to-text":
-            source = Source(text(5 + 4 * seed, seed))
+            source = EncoderInput(text(5 + 4 * seed, seed))
         cache = model.open(source)
         sources[id(cache)] = source
         if tokens:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from audio.sounds import babble, write
 from server.hosting import HELLO, command, hosted, text_of
+from speech.sounds import babble, write
 from typer.testing import CliRunner
 
 from foredraft import LLM, ForedraftError, cli

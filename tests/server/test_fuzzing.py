@@ -13,7 +13,7 @@ from server.hosting import HELLO, hosted
 from server.test_tools import TAGGED, tokenizer_of
 
 from foredraft import LLM, Piece
-from foredraft.engine.transcript import Transcript
+from foredraft.engine.detokenizer import Detokenizer
 from foredraft.server.call_format import CallFormat
 from foredraft.server.call_guard import CallGuard
 from foredraft.server.call_reader import CallReader
@@ -133,7 +133,7 @@ def test_no_stop_string_cuts_a_call(form, arguments, forced, data):
     start = data.draw(st.integers(0, len(text) - 1))
     stop = text[start : start + data.draw(st.integers(1, 5))]
     guard = CallGuard(CallSyntax(form, {"f"}), forced)
-    transcript = Transcript(lambda tokens: "".join(map(chr, tokens)), [stop], guard=guard)
+    transcript = Detokenizer(lambda tokens: "".join(map(chr, tokens)), [stop], guard=guard)
     pieces = [transcript.add(ord(char)) for char in text if not transcript.stopped]
     assert read(form, [*pieces, transcript.finish()]) == ("", [arguments])
 

@@ -8,7 +8,7 @@ import pytest
 from server.hosting import HELLO, hosted, text_of, until
 
 from foredraft import LLM
-from foredraft.engine.transcript import Transcript
+from foredraft.engine.detokenizer import Detokenizer
 from foredraft.server import limits
 from foredraft.server.models import Served
 
@@ -103,8 +103,8 @@ def test_a_client_that_leaves_takes_its_work_with_it(model, brake, stream):
         connection.close()
         until(lambda: host.metric("requests_total", status="499"))
         with pytest.MonkeyPatch.context() as patch:
-            written, add = [], Transcript.add
-            patch.setattr(Transcript, "add", lambda *args: written.append(1) or add(*args))
+            written, add = [], Detokenizer.add
+            patch.setattr(Detokenizer, "add", lambda *args: written.append(1) or add(*args))
             brake.set()
             until(lambda: host.metric("waiting") + host.metric("running") == 0)
         assert len(written) <= 2
@@ -119,14 +119,14 @@ def test_a_client_that_stalls_loses_its_seat(model, monkeypatch):
 
 
 def test_one_requests_failure_harms_no_other_and_logs_no_prompt(host, oracle, monkeypatch, caplog):
-    add = Transcript.add
+    add = Detokenizer.add
 
     def failing(transcript, token):
         if "a secret" in transcript._stops:
             raise RuntimeError(transcript._stops)
         return add(transcript, token)
 
-    monkeypatch.setattr(Transcript, "add", failing)
+    monkeypatch.setattr(Detokenizer, "add", failing)
     bystander = host.chat(max_tokens=600, stream=True)
     with pytest.raises(openai.InternalServerError) as raised:
         host.chat(stop="a secret")

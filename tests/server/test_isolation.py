@@ -92,9 +92,9 @@ def test_a_stream_that_is_not_read_pauses_and_goes_on_whole(endless, oracle, mon
     model = Served("tiny", LLM(endless, threads=1, max_batch=4))
     with hosted(model) as host, deaf(host, {**FLOOD, "n": 4, "max_tokens": 600}) as client:
         until(lambda: host.metric("running") == 4)
-        tickets = model.runner.scheduler._started
-        until_steady(lambda: tickets[0].sent)
-        assert sum(ticket.sent for ticket in tickets) < host.metric("generated_tokens_total") + 200
+        handles = model.runner.scheduler._started
+        until_steady(lambda: handles[0].sent)
+        assert sum(handle.sent for handle in handles) < host.metric("generated_tokens_total") + 200
         assert host.metric("running") == 4
         assert host.chat().choices  # Their places in the batch are free meanwhile.
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)

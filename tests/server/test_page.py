@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from server.hosting import hosted, until
 
 from foredraft import LLM
-from foredraft.engine.transcript import Transcript
+from foredraft.engine.detokenizer import Detokenizer
 from foredraft.server.models import Served
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
@@ -70,7 +70,7 @@ def test_a_chat_is_coloured_timed_and_compared_with_plain_decoding(page, host, o
 
 
 def test_the_text_of_the_user_the_model_and_the_operator_stays_text(page, endless, monkeypatch):
-    monkeypatch.setattr(Transcript, "add", lambda *_: MARKUP)
+    monkeypatch.setattr(Detokenizer, "add", lambda *_: MARKUP)
     with hosted(Served(MARKUP, LLM(endless, threads=1))) as host:
         page.goto(host.url)
         ask(page, MARKUP, limit=2)
@@ -81,7 +81,7 @@ def test_the_text_of_the_user_the_model_and_the_operator_stays_text(page, endles
 
 
 def test_speed_is_live_and_stop_ends_the_answer(page, host, monkeypatch):
-    monkeypatch.setattr(Transcript, "add", lambda *_: time.sleep(0.02) or "a")
+    monkeypatch.setattr(Detokenizer, "add", lambda *_: time.sleep(0.02) or "a")
     left = host.metric("requests_total", status="499")
     page.goto(host.url)
     ask(page, "Hello", limit=8000)

@@ -3,8 +3,8 @@ import tempfile
 import numpy as np
 import openai
 import pytest
-from audio.sounds import babble, clips, write
 from server.hosting import hosted, until
+from speech.sounds import babble, clips, write
 
 from foredraft import LLM
 from foredraft.server import limits

@@ -82,7 +82,7 @@ def served(request, tmp_path_factory):
 @contextmanager
 def leaning(model, text):
     """The model writes this and ends, as far as a grammar lets it."""
-    encoder, conversation = model.runner.encoder, model.runner.encoder.conversation
+    encoder, conversation = model.runner.prompts, model.runner.prompts.conversation
     wanted = [*model.tokenizer.encode(text, 999, add_special_tokens=False), tiny.END]
 
     def scripted(*args):

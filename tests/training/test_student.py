@@ -4,9 +4,9 @@ from tiny import CONFIGS, HEADS, VOCABULARY
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM
-from foredraft.api.prompts import Encoded
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import EncoderInput
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.training.lesson import Terms
 from foredraft.training.student import Student
 
@@ -20,8 +20,8 @@ def load(folder):
 def encoded(folder, tokens=PROMPT):
     found = Checkpoint(str(folder))
     if found.kind == "text":
-        return Encoded(tokens)
-    return Encoded(found.start_tokens, source=Source(tokens))
+        return TokenizedPrompt(tokens)
+    return TokenizedPrompt(found.start_tokens, source=EncoderInput(tokens))
 
 
 @pytest.mark.parametrize("kind", sorted(set(CONFIGS) - {"whisper"}))
@@ -49,7 +49,9 @@ def test_its_own_greedy_answer_is_the_engines(checkpoint, kind):
 
 def test_its_samples_follow_the_seed_and_stay_within_the_targets_tokens(checkpoint):
     student = load(checkpoint())
-    a, again, b = (student.write(Encoded([1]), Terms(9, frozenset(), 50, 2, s)) for s in (1, 1, 2))
+    a, again, b = (
+        student.write(TokenizedPrompt([1]), Terms(9, frozenset(), 50, 2, s)) for s in (1, 1, 2)
+    )
     assert a == again != b
     assert max(a + b) < 50
 

@@ -16,7 +16,7 @@ from fakes import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft.control.pace import AdaptiveExit
+from foredraft.control.length_rules import AdaptiveExit
 from foredraft.core.draft import Draft, Guess, Verdict
 from foredraft.core.sampling import Sampler, Sampling
 from foredraft.drafters.lookup import Lookup
@@ -95,10 +95,10 @@ def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, pace=None):
             "tiny": ("tiny", FakeModel(SUBDRAFT, clock=clock, cost=roofline(0.0001, 8))),
             "narrow": ("narrow", FakeModel(lambda text: DRAFT(text)[:3], clock=clock)),
         }
-        team = [[sources[name] for name in level] for level in levels]
+        drafters = [[sources[name] for name in level] for level in levels]
         engine, drafter = (
             engine_for(FakeModel(TARGET, clock=clock)),
-            drafting(*team, gamma=gamma, vocabulary=4, pace=pace),
+            drafting(*drafters, gamma=gamma, vocabulary=4, pace=pace),
         )
         request = start(engine, PROMPT, 4, drafter, sampling=sampling, rule=rule)
         request.sampler.dice = dice

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
+from foredraft.api.llm import runner_of
 from foredraft.workbench.bench import contestant, race
 from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.quality import Quality, Tradeoff, judge, overlap
@@ -46,7 +47,9 @@ def test_greedy_divergence_is_the_mean_gap_to_the_targets_best_token(llm, cousin
     for case, trial in zip(CASES, done, strict=True):
         prompt, answer = target.encode(case), trial.runs["loose"].token_ids
         for at, token in enumerate(answer):
-            logits = llm._runner.scores(replace(prompt, tokens=prompt.tokens + answer[:at]))
+            logits = runner_of(llm).logits_after(
+                replace(prompt, tokens=prompt.tokens + answer[:at])
+            )
             gaps.append(logits.max() - logits[token])
     assert found.qualities["loose"].divergence == pytest.approx(np.mean(gaps), abs=1e-5)
     assert found.qualities["exact"] == found.qualities["plain"]

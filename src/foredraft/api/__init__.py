@@ -1,1 +1,1 @@
-"""The LLM class, and what it needs to turn options into parts."""
+"""The front door: `LLM` and `decode`."""

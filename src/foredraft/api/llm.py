@@ -1,18 +1,12 @@
 """The front door."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
 from numpy.typing import ArrayLike
 
-from foredraft.api.generation_config import Defaults
-from foredraft.api.method import Gamma, Method
-from foredraft.api.models import Models
-from foredraft.api.options import Names, RequestOptions, checked, flag, number
-from foredraft.api.prompts import Encoder, Prompt
-from foredraft.api.runner import Runner, Sharing
-from foredraft.api.runtimes import Runtimes, Setup
 from foredraft.core.contracts import Verifier
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError, shown
@@ -22,6 +16,13 @@ from foredraft.core.transcription import Transcription
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
 from foredraft.hub.tokenizer import Message
+from foredraft.loading.models import Models
+from foredraft.loading.runtimes import RuntimeOptions, Runtimes
+from foredraft.options.checks import Names, RequestOptions, checked, flag, number
+from foredraft.options.method import Gamma, Method
+from foredraft.requests.generation_config import GenerationConfig
+from foredraft.requests.prompts import Prompt, PromptTokenizer
+from foredraft.runner import BatchOptions, Runner
 
 
 class LLM:
@@ -71,15 +72,15 @@ class LLM:
         }
         given |= {"lenience": lenience, "threshold": threshold, "threshold_of": threshold_of}
         method = Method().updated(checked(given | {"fallback": fallback, "rollback": rollback}))
-        sharing = Sharing(
+        sharing = BatchOptions(
             number("max_batch", max_batch),
             None
             if prefix_cache_mb is None
             else int(1e6 * number("prefix_cache_mb", prefix_cache_mb)),
             flag("share_drafts", share_drafts),
         )
-        setup = Setup(runtime, weights, device, dtype, device_map).check()
-        draft_setup = Setup(draft_runtime, device=draft_device).check("draft_")
+        setup = RuntimeOptions(runtime, weights, device, dtype, device_map).check()
+        draft_setup = RuntimeOptions(draft_runtime, device=draft_device).check("draft_")
         overlapping = None
         if flag("overlap", overlap):
             apart = any(str(each.device or "cpu") != "cpu" for each in (setup, draft_setup))
@@ -92,14 +93,14 @@ class LLM:
             checkpoint = Checkpoint(os.fspath(model), progress, trust_remote_code)
         else:
             raise InputError("tokenizer goes with a loaded model. A checkpoint has its own.")
-        defaults = Defaults(checkpoint)
+        defaults = GenerationConfig(checkpoint)
         self._vet(checkpoint, defaults)
         models = Models(
             checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code, overlapping
         )
         checkpoint.tokenizer  # noqa: B018  A missing one is found before the weights are read.
         target = models.load_target(models.vet(method))
-        encoder = Encoder(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
+        encoder = PromptTokenizer(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
         self._runner = Runner(models, method, defaults, sharing, encoder)
 
     @overload
@@ -122,15 +123,15 @@ class LLM:
         )
         if several and not prompt:
             raise InputError("The list of prompts is empty. Give at least one.")
-        encode = self._runner.encoder.prompt
+        encode = self._runner.prompts.prompt
         prompts = [encode(each, raw) for each in (prompt if several else [prompt])]
-        results = self._runner.finish(prompts, given)
+        results = self._runner.generate(prompts, given)
         return results if several else results[0]
 
     def chat(self, messages: Sequence[Message], **options: Unpack[RequestOptions]) -> Result:
         """Write the next turn of a conversation."""
         given = checked(options)
-        return self._runner.finish([self._runner.encoder.conversation(messages)], given)[0]
+        return self._runner.generate([self._runner.prompts.conversation(messages)], given)[0]
 
     def stream(
         self,
@@ -143,10 +144,10 @@ class LLM:
         given = checked(options)
         either: Any = prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            encoded = self._runner.encoder.conversation(either)
+            encoded = self._runner.prompts.conversation(either)
         else:
-            encoded = self._runner.encoder.prompt(either, raw)
-        return self._runner.pieces(encoded, given)
+            encoded = self._runner.prompts.prompt(either, raw)
+        return self._runner.stream(self._runner.request(encoded, given))
 
     def transcribe(
         self,
@@ -160,11 +161,11 @@ class LLM:
     ) -> Transcription:
         """Write down the speech in a file or an array. See docs/transcription.md."""
         # Imported here, so that text models never load FFmpeg.
-        from foredraft.api.transcription import Transcriber, checked_task
+        from foredraft.speech.transcriber import Transcriber, speech_request
 
         given = checked(options)
-        self._runner.models.checkpoint.require_kind(speech=True)
-        task = checked_task(audio, language, translate, timestamps, sampling_rate)
+        self._runner.checkpoint.require_kind(speech=True)
+        task = speech_request(audio, language, translate, timestamps, sampling_rate)
         transcriber = Transcriber(self._runner, task, given)
         for _ in transcriber.windows():
             pass
@@ -172,10 +173,22 @@ class LLM:
 
     def reset(self) -> None:
         """Forget the texts of finished requests, and free their caches."""
-        self._runner.forget()
+        self._runner.reset()
 
-    def _vet(self, checkpoint: Checkpoint, defaults: Defaults) -> None:
+    def _vet(self, checkpoint: Checkpoint, defaults: GenerationConfig) -> None:
         """Where a caller that knows the task can refuse a model before its weights are fetched."""
+
+
+def runner_of(llm: LLM) -> Runner:
+    """The internal interface, for the server, the workbench and training."""
+    return llm._runner  # noqa: SLF001
+
+
+def twin(llm: LLM) -> LLM:
+    """The same weights, with KV caches and a drafting policy of its own."""
+    other = copy.copy(llm)
+    other._runner = runner_of(llm).twin()  # noqa: SLF001
+    return other
 
 
 def _split_threads(threads: int | None, apart: bool) -> tuple[int, Runtimes]:

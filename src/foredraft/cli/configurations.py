@@ -37,7 +37,7 @@ def configurations(base: Shared, compare: Sequence[str], sweep: Sequence[str]) -
 
 def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
     """Those that can share a loaded model do."""
-    from foredraft.api.options import RequestOptions
+    from foredraft.options.checks import RequestOptions
     from foredraft.workbench.subject import Subject
 
     defaults = {k: v for k, v in vars(Shared()).items() if k in RequestOptions.__annotations__}
@@ -56,7 +56,7 @@ def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]
 
 def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
     """Plain decoding comes first. It keeps the threads that an overlapped draft would take."""
-    from foredraft.api.method import RULE_OF
+    from foredraft.options.method import RULE_OF
 
     first, base = next(iter(configurations.items()))
     off: dict[str, Any] = dict.fromkeys(("subdraft", *RULE_OF))
@@ -95,7 +95,7 @@ def _words(text: str) -> list[str]:
 
 def _parsed(base: Shared, words: list[str]) -> Shared:
     """Another draft leaves the subdraft behind, and another rule the settings of the rule."""
-    from foredraft.api.method import RULE_OF
+    from foredraft.options.method import RULE_OF
 
     found: list[Shared] = []
 

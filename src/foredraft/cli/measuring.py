@@ -40,8 +40,8 @@ def cases_of(prompts: Path | None, limit: int | None) -> "list[Case]":
 
 def options_of(shared: Shared) -> dict[str, Any]:
     """Every option of a request, checked. Runs repeat, and end."""
-    from foredraft.api.method import RULE_OF, Method
-    from foredraft.api.options import checked
+    from foredraft.options.checks import checked
+    from foredraft.options.method import RULE_OF, Method
 
     gamma = shared.gamma
     method = {name: getattr(shared, name) for name in ("draft", "subdraft", "verify", *RULE_OF)}

@@ -16,9 +16,9 @@ from foredraft.core.errors import InputError, gist, shown
 from foredraft.core.text_input import read_text
 
 if TYPE_CHECKING:
-    from foredraft.api.generation_config import Defaults
     from foredraft.api.llm import LLM
     from foredraft.hub.checkpoint import Checkpoint
+    from foredraft.requests.generation_config import GenerationConfig
 
 
 def _option(panel: str, text: str) -> Any:
@@ -122,7 +122,7 @@ class Shared:
     def request(self) -> dict[str, Any]:
         """The options for each request. Asking before `load` finds a mistake early."""
         from foredraft.api.llm import LLM
-        from foredraft.api.options import RequestOptions, checked
+        from foredraft.options.checks import RequestOptions, checked
 
         names = RequestOptions.__annotations__.keys() - inspect.signature(LLM).parameters.keys()
         given = {name: value for name, value in vars(self).items() if name in names}
@@ -144,7 +144,7 @@ class Shared:
         request, verify, overlap = self.request, self.verify, self.overlap
 
         class Checked(LLM):
-            def _vet(self, checkpoint: "Checkpoint", defaults: "Defaults") -> None:
+            def _vet(self, checkpoint: "Checkpoint", defaults: "GenerationConfig") -> None:
                 if kind != "any":
                     checkpoint.require_kind(speech=kind == "speech")
                 defaults.beams(request(), verify, overlap)

@@ -27,7 +27,8 @@ def skip_search(
     from rich.console import Console
     from rich.progress import Progress
 
-    from foredraft.api.skip_sets import usual_set, write_set
+    from foredraft.api.llm import runner_of
+    from foredraft.loading.skip_sets import usual_set, write_set
     from foredraft.workbench.prompt_files import builtin_cases, read_cases
     from foredraft.workbench.skip_search import SkipSearch
 
@@ -51,7 +52,7 @@ def skip_search(
         raise InputError("The model can take none of the prompts. Give others.")
 
     search = SkipSearch(llm, usable[:: max(len(usable) // limit, 1)][:limit], raw, options)
-    checkpoint, console = llm._runner.models.checkpoint, Console(stderr=True)
+    checkpoint, console = runner_of(llm).checkpoint, Console(stderr=True)
     write_set(out, checkpoint, usual_set(search.sublayers))
     started, best, tried = time.monotonic(), None, 0
     try:

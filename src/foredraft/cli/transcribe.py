@@ -15,7 +15,7 @@ from foredraft.core.errors import InputError, require_one_of
 from foredraft.core.transcription import VTT_HEADER, TimedText, one_line, span, srt_cue, vtt_cue
 
 if TYPE_CHECKING:
-    from foredraft.api.transcription import Transcriber
+    from foredraft.speech.transcriber import Transcriber
 
 _FORMATS = ("text", "srt", "vtt", "json")
 _CUES: dict[str, Callable[[TimedText, int], str]] = {
@@ -41,7 +41,8 @@ def transcribe(
     stats: ShowStats = False,
 ) -> None:
     """Write down the speech in an audio file."""
-    from foredraft.api.transcription import Transcriber, checked_task, refuse_text_options
+    from foredraft.api.llm import runner_of
+    from foredraft.speech.transcriber import Transcriber, refuse_text_options, speech_request
 
     if form is None:
         form = "json" if as_json else "text"
@@ -49,9 +50,9 @@ def transcribe(
     if as_json and form != "json":
         raise InputError(f"There is both --json and --format {form}. Give only one.")
     refuse_text_options(options := shared.request())
-    task = checked_task(audio, language, translate, timestamps or form in ("srt", "vtt"))
+    task = speech_request(audio, language, translate, timestamps or form in ("srt", "vtt"))
     llm = shared.load(DEFAULT_SPEECH_MODEL, kind="speech")
-    transcriber = Transcriber(llm._runner, task, options)
+    transcriber = Transcriber(runner_of(llm), task, options)
 
     form = "timed text" if form == "text" and timestamps else form
     try:

@@ -11,17 +11,18 @@ from foredraft.core.draft import Budget, Draft, Logits, Verdict
 from foredraft.core.pausing import Sliced
 from foredraft.core.sampling import Sampler
 
-PREFILL_ROWS = 264  # Rows a pass, so that scratch memory stays small and Ctrl-C is heard.
+PREFILL_CHUNK = 264  # Tokens a pass, so that scratch memory stays small and Ctrl-C acts soon.
 OVERTAKING = 4  # A prompt need not wait for one with this many times as much left to prefill.
-TOKEN_GROUP = 16  # A trimmed head scores tokens in groups of this many neighbours.
+TOKEN_GROUP = 16  # A draft vocabulary is a list of groups of this many consecutive token ids.
 _STRIDE = 64  # Tokens that are compared in one operation.
 
-# What a pass can check: a tree, one chain, or no guess at all, for state that cannot be undone.
+# What a pass can verify: a tree, one chain, or no draft at all, for state that cannot roll back.
 Shape = Literal["tree", "chain", "plain"]
+HiddenStates = NDArray[np.float32]  # [tokens, width]
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class EncoderInput:
     """What an encoder reads: a text's tokens, or one window of mono audio at the model's rate."""
 
     tokens: Sequence[int] = ()
@@ -31,12 +32,12 @@ class Source:
 
     @property
     def size(self) -> int:
-        """Roughly, the rows that an encoder makes of it."""
+        """Roughly, the length of the encoder's output."""
         return len(self.tokens) if self.samples is None else 1 + len(self.samples) // 320
 
 
 class Cache(Protocol):
-    """A committed text, followed by the pending nodes of passes since the last commit."""
+    """A KV cache: a committed text, and the pending nodes of passes since the last commit."""
 
     tokens: list[int]
 
@@ -67,6 +68,14 @@ class Copyable(Cache, Protocol):
     def prefix(self, length: int) -> Self: ...
 
 
+@runtime_checkable
+class LimitedRollback(Cache, Protocol):
+    """A cache that cannot return to every prefix, such as one of recurrent state or of a window."""
+
+    def restorable(self, length: int) -> int:
+        """The longest prefix, of at most `length` tokens, that it can roll back to for free."""
+
+
 @dataclass(frozen=True)
 class Segment:
     """New pending nodes for one cache."""
@@ -84,18 +93,46 @@ class Model(Protocol):
     weight_bytes: int  # That a pass reads.
     shape: Shape
 
-    def open(self, source: Source | None = None) -> Cache:
+    def open(self, source: EncoderInput | None = None) -> Cache:
         """An empty cache. An encoder-decoder needs a source, and runs its encoder here."""
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         """Logits as [outputs, vocabulary]. Tokens outside `groups`, if given, may get -inf."""
 
 
+@dataclass(frozen=True)
+class PassOutput:
+    logits: Logits
+    hidden: Mapping[str, HiddenStates]  # By layer, for every token of the segments in turn.
+
+
+@runtime_checkable
+class HiddenStateModel(Model, Protocol):
+    """A model whose pass can return hidden states, and take them as input features."""
+
+    @property
+    def layers(self) -> Sequence[str]:
+        """`embedding`, `layers.N` for each layer's output, and `norm` for the head's input."""
+
+    @property
+    def feature_width(self) -> int:
+        """Of the features that it needs beside each token, as a draft head does. Otherwise 0."""
+
+    def forward_hidden(
+        self,
+        segments: Sequence[Segment],
+        groups: Sequence[int] = (),
+        layers: Sequence[str] = (),
+        features: HiddenStates | None = None,
+    ) -> PassOutput:
+        """`forward`, with the same logits. `features` has a row for every token of the segments."""
+
+
 @runtime_checkable
 class SlicedEncoder(Protocol):
     """A model whose encoder can pause, so that a long source holds up no other request."""
 
-    def opening(self, source: Source | None = None) -> Sliced[Cache]: ...
+    def opening(self, source: EncoderInput | None = None) -> Sliced[Cache]: ...
 
 
 @runtime_checkable
@@ -135,7 +172,7 @@ class Verifier(Protocol):
         """Row 0 of the logits is the root's, and row n + 1 is node n's."""
 
 
-class Job(Protocol):
+class SequenceGroup(Protocol):
     """What the engine advances: one text, or a search over several.
 
     `extend` and `settle` may raise `NotReadyError`. The engine then calls again in later steps.
@@ -155,7 +192,7 @@ class Job(Protocol):
         """Take the logits of its segments, and count the tokens that they gave."""
 
 
-def opening(model: Model, source: Source | None) -> Sliced[Cache]:
+def opening(model: Model, source: EncoderInput | None) -> Sliced[Cache]:
     """`model.open`, in slices if the model can."""
     if isinstance(model, SlicedEncoder):
         return (yield from model.opening(source))
@@ -174,6 +211,13 @@ def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return next((at for at in range(start, end) if a[at] != b[at]), end)
 
 
+def reusable_prefix(cache: Cache, text: Sequence[int], most: int | None = None) -> int:
+    """How much of a text the cache holds and can roll back to."""
+    shared = shared_prefix(cache.tokens, text)
+    length = shared if most is None else min(shared, most)
+    return cache.restorable(length) if isinstance(cache, LimitedRollback) else length
+
+
 def rewind(cache: Cache, text: Sequence[int]) -> None:
     """Keep what the cache shares with the text, short of the last token, whose logits are due."""
-    cache.truncate(min(shared_prefix(cache.tokens, text), len(text) - 1))
+    cache.truncate(reusable_prefix(cache, text, len(text) - 1))

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+from foredraft.drafters.context import ModelFreeDrafter
 from foredraft.drafters.lookup import Lookup
 from foredraft.drafters.recycle import Recycle
-from foredraft.drafters.source import FreeSource
 
-FREE_DRAFTERS: dict[str, Callable[[], FreeSource]] = {"lookup": Lookup, "recycle": Recycle}
+MODEL_FREE_DRAFTERS: dict[str, Callable[[], ModelFreeDrafter]] = {
+    "lookup": Lookup,
+    "recycle": Recycle,
+}

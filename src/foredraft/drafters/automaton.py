@@ -6,7 +6,7 @@ from typing import NamedTuple
 _MAX_HOPS = 64  # A long repetition has as many suffix links as tokens.
 
 
-class Match(NamedTuple):
+class SuffixMatch(NamedTuple):
     """The longest end of some text that also occurs in the automaton's."""
 
     state: int = 0
@@ -44,30 +44,30 @@ class SuffixAutomaton:
                 state = link[state]
             link[old] = link[self._last] = clone
 
-    def own_end(self) -> Match:
+    def own_end(self) -> SuffixMatch:
         """The longest end of its own text that has occurred before."""
-        return self._continuable(Match(self._last, self.size))
+        return self._continuable(SuffixMatch(self._last, self.size))
 
-    def follow(self, match: Match, token: int) -> Match:
+    def follow(self, match: SuffixMatch, token: int) -> SuffixMatch:
         state, length = match
         for _ in range(_MAX_HOPS):
             if token in self._edges[state]:
-                return self._continuable(Match(self._edges[state][token], length + 1))
+                return self._continuable(SuffixMatch(self._edges[state][token], length + 1))
             if state == 0:
-                return Match()
+                return SuffixMatch()
             state = self._link[state]
             length = self._length[state]
-        return self.follow(Match(), token)
+        return self.follow(SuffixMatch(), token)
 
-    def successors(self, match: Match) -> Iterable[int]:
+    def successors(self, match: SuffixMatch) -> Iterable[int]:
         """The tokens that have followed the match, the most recently new one first."""
         return reversed(self._edges[match.state]) if match.length else ()
 
-    def _continuable(self, match: Match) -> Match:
+    def _continuable(self, match: SuffixMatch) -> SuffixMatch:
         if match.state == 0 or self._edges[match.state]:
             return match
         state = self._link[match.state]
-        return Match(state, self._length[state])
+        return SuffixMatch(state, self._length[state])
 
     def _add(self, edges: dict[int, int], link: int, length: int) -> int:
         self._edges.append(edges)

@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from foredraft.control.controller import Controller, Ratio
-from foredraft.control.odds import Offer
+from foredraft.control.calibration import Candidates
+from foredraft.control.policy import DraftPolicy, Ratio
 from foredraft.core.draft import Budget, Logits
 from foredraft.core.scores import top_k
-from foredraft.drafters.branches import Branches
-from foredraft.drafters.model import ModelSource, Team
-from foredraft.drafters.source import Node, Scene
+from foredraft.drafters.branches import SharedBranches
+from foredraft.drafters.context import DraftContext, Node
+from foredraft.drafters.model import DrafterSet, DraftModel
 
 Beams = Mapping[Node, float]  # Each one's last node, and the sum of its log-probabilities.
 Opinion = dict[int, float]  # Next tokens and their probabilities.
@@ -36,18 +36,20 @@ class Level:
 
 
 class BeamDrafter:
-    def __init__(self, team: Team, scene: Scene, controller: Controller, gamma: int | None) -> None:
+    def __init__(
+        self, drafters: DrafterSet, context: DraftContext, policy: DraftPolicy, gamma: int | None
+    ) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._scene, self._controller, self._gamma = scene, controller, gamma
-        self._free = team.free
-        self._model = next((each for each in team.models if each.model.shape == "tree"), None)
-        self._odds = controller.odds("beams")
-        self._branches: Branches | None = None  # The draft model's,
+        self._context, self._policy, self._gamma = context, policy, gamma
+        self._free = drafters.free
+        self._model = next((each for each in drafters.models if each.model.shape == "tree"), None)
+        self._odds = policy.odds("beams")
+        self._branches: SharedBranches | None = None  # The draft model's,
         self._opinions: dict[Node, Opinion] = {}  # and what it made of them.
         self._levels: list[Level] = []  # Those not yet judged, whether they were sent or not.
         self._depth = 0  # Of the running beams.
         self._unpaid = 0  # Steps since the free drafters last paid.
-        self._free_name = "+".join(source.name for source in team.free)
+        self._free_name = "+".join(source.name for source in drafters.free)
         if self._model and gamma:
             self._model.schedule_prefill()
 
@@ -55,12 +57,14 @@ class BeamDrafter:
         """Does a slice of the draft model's long prefill. True if it is ready to propose."""
         if not (model := self._model) or not model.prefilling:
             return True
-        started = self._controller.clock()
+        started = self._policy.clock()
         ready = model.advance_prefill()
-        self.seconds[model.name] += self._controller.clock() - started
+        self.seconds[model.name] += self._policy.clock() - started
         return ready
 
-    def propose(self, beams: Beams, width: int, budget: Budget, target: Branches) -> list[Level]:
+    def propose(
+        self, beams: Beams, width: int, budget: Budget, target: SharedBranches
+    ) -> list[Level]:
         model, sent, self._levels = self._model, list[Level](), []
         if model and model.borrowed:
             self._branches, self._opinions = target.lend(), {}
@@ -93,7 +97,7 @@ class BeamDrafter:
             if node.offers:
                 self._odds.learn(_voiced(node), int(row.argmax()))
                 for source in self._free:
-                    source.learn(self._scene, [node], row[None])
+                    source.learn(self._context, [node], row[None])
 
     def _best_level(
         self, beams: Beams, width: int, worth: float, budget: Budget, taken: int
@@ -111,11 +115,9 @@ class BeamDrafter:
             free = self._free_level(beams, width)
             bar = max(profit(free.standing, len(free.beams)), 0) if free.beams else 0
         model, depth = self._model, next(iter(beams)).depth
-        if model and len(self._scene.text) + depth <= model.model.context:
+        if model and len(self._context.text) + depth <= model.model.context:
             wider = width + (width + 3) // 4
-            standing = self._controller.standing(
-                (model.name, width), 0.8 if model.borrowed else 0.5
-            )
+            standing = self._policy.standing((model.name, width), 0.8 if model.borrowed else 0.5)
             seconds = model.record.seconds(len(beams))
             reading = 0.0 if self._branches else model.catch_up_seconds()
             curious = not taken and model.record.credit >= seconds + reading
@@ -141,14 +143,14 @@ class BeamDrafter:
         return free if self._gamma or bar > 0 else None
 
     def _free_level(self, beams: Beams, width: int) -> Level:
-        started, opinions = self._controller.clock(), {node: self._pooled(node) for node in beams}
+        started, opinions = self._policy.clock(), {node: self._pooled(node) for node in beams}
         guessed = self._next(beams, opinions.__getitem__, width)
         # A step stands or falls with the beam that is hardest to foresee.
         sureness = min(max(opinion.values(), default=0) for opinion in opinions.values())
         name, grade = self._free_name, int(4 * sureness)
-        standing = self._controller.standing((name, width, grade), (grade / 5) ** 2)
+        standing = self._policy.standing((name, width, grade), (grade / 5) ** 2)
         self._levels.append(level := Level(name, beams, guessed, standing))
-        self.seconds[name] += self._controller.clock() - started
+        self.seconds[name] += self._policy.clock() - started
         return level
 
     def _pooled(self, node: Node) -> Opinion:
@@ -159,16 +161,18 @@ class BeamDrafter:
             ancestor = ancestor.parent
         for each in reversed(unasked):
             for source in self._free:
-                each.hear(Offer.of(source.name, source.trust, source.guess(self._scene, each)))
+                each.hear(
+                    Candidates.of(source.name, source.trust, source.guess(self._context, each))
+                )
         return self._odds.chances(_voiced(node))
 
-    def _score(self, model: ModelSource, beams: Beams) -> None:
-        started, sampler = self._controller.clock(), self._scene.sampler
+    def _score(self, model: DraftModel, beams: Beams) -> None:
+        started, sampler = self._policy.clock(), self._context.sampler
         if self._branches is None:
             root = next(iter(beams))
             while root.parent:
                 root = root.parent
-            self._branches = Branches(model.read_all(), root)
+            self._branches = SharedBranches(model.read_all(), root)
         # Guesses that lead to these may be beams next, and a node can be scored only once.
         nodes: list[Node] = []
         level = list(beams)
@@ -181,18 +185,18 @@ class BeamDrafter:
                 steered = sampler.steered(row, node.branch())
                 (tokens,), (chances,) = top_k(steered[None], len(beams) + 4)
                 self._opinions[node] = dict(zip(tokens, chances, strict=True))
-        self.seconds[model.name] += self._controller.clock() - started
+        self.seconds[model.name] += self._policy.clock() - started
 
     def _next(self, beams: Beams, opinion: Callable[[Node], Opinion], width: int) -> Beams:
         candidates = (
             (score + math.log(chance), node, token)
             for node, score in beams.items()
             for token, chance in opinion(node).items()
-            if chance > 0 and token not in self._scene.end_tokens
+            if chance > 0 and token not in self._context.end_tokens
         )
         best = heapq.nlargest(width, candidates, key=lambda candidate: candidate[0])
         return {node.child(token): score for score, node, token in best}
 
 
-def _voiced(node: Node) -> list[Offer]:
+def _voiced(node: Node) -> list[Candidates]:
     return [offer for offer in node.offers.values() if offer.log_odds]

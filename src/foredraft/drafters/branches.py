@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from foredraft.core.contracts import Cache, Copyable, Segment, chain
-from foredraft.drafters.source import Node
+from foredraft.drafters.context import Node
 
 
-class Branches:
+class SharedBranches:
     """As the pending nodes of one cache, so that they share whatever they have in common."""
 
     def __init__(self, cache: Cache, root: Node) -> None:
@@ -47,9 +47,9 @@ class Branches:
         self._slots = {node: slot for slot, node in enumerate([fork, *kept], start=-1)}
         self._crowded = 2 * len(kept) + 16
 
-    def lend(self) -> "Branches":
+    def lend(self) -> "SharedBranches":
         """For a self-draft, which adds its own nodes after these until `reclaim`."""
-        borrowed = Branches(self._cache, next(iter(self._slots)))
+        borrowed = SharedBranches(self._cache, next(iter(self._slots)))
         borrowed._slots = dict(self._slots)
         return borrowed
 
@@ -57,7 +57,7 @@ class Branches:
         self._cache.commit([], range(len(self._slots) - 1))
 
 
-class Lanes:
+class SeparateBranches:
     """A cache for each branch, for a model that cannot check a tree."""
 
     def __init__(self, cache: Cache, root: Node, reopen: Callable[[], Cache]) -> None:

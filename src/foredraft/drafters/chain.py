@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from foredraft.control.controller import Controller, budget_for
+from foredraft.control.policy import DraftPolicy, budget_for
 from foredraft.core.draft import Budget, Draft, Guess
-from foredraft.drafters.model import ModelSource, Team
-from foredraft.drafters.source import Node, Scene
+from foredraft.drafters.context import DraftContext, Node
+from foredraft.drafters.model import DrafterSet, DraftModel
 from foredraft.drafters.tree import Selection, TreeDrafter, author
 
 
@@ -16,19 +16,21 @@ class ChainDrafter(TreeDrafter):
     a sampled guess that could be dropped for its value would bias the answer.
     """
 
-    def __init__(self, team: Team, scene: Scene, controller: Controller, gamma: int | None) -> None:
-        super().__init__(team, scene, controller)
+    def __init__(
+        self, drafters: DrafterSet, context: DraftContext, policy: DraftPolicy, gamma: int | None
+    ) -> None:
+        super().__init__(drafters, context, policy)
         self._gamma = gamma
-        self._sampled: dict[tuple[ModelSource, Node], int] = {}
-        self._names = {s.name for s in team.free} | {model.name for model in team.models}
-        for model in team.models if gamma else ():
+        self._sampled: dict[tuple[DraftModel, Node], int] = {}
+        self._names = {s.name for s in drafters.free} | {model.name for model in drafters.models}
+        for model in drafters.models if gamma else ():
             model.schedule_prefill()
 
     def propose(self, budget: Budget) -> Draft:
         budget = replace(budget, depth=min(budget.depth, self._gamma or len(budget.floors)))
         node, reach = self._root(), 1.0
         self._nodes, self._sampled, guesses = [node], {}, []
-        while node.depth < budget.depth and not self._scene.ends_at(node):
+        while node.depth < budget.depth and not self._context.ends_at(node):
             floor = (
                 0.0
                 if self._gamma or self._predicted(node) is not None
@@ -38,9 +40,9 @@ class ChainDrafter(TreeDrafter):
             chance, token = self._prospect(node, model)
             if (reach := reach * chance) < floor or chance == 0:
                 break
-            if model and not self._scene.coupled:
+            if model and not self._context.coupled:
                 q = model.distribution(node)
-                guess = Guess(self._scene.sampler.dice.pick(q), node.depth - 1, model.name, q)
+                guess = Guess(self._context.sampler.dice.pick(q), node.depth - 1, model.name, q)
                 self._sampled[model, node] = guess.token
             else:
                 voices = [offer for name, offer in node.offers.items() if name in self._names]
@@ -49,34 +51,34 @@ class ChainDrafter(TreeDrafter):
             self._nodes.append(node := node.child(guess.token))
         return Draft(guesses)
 
-    def _pick(self, model: ModelSource, node: Node) -> int | None:
+    def _pick(self, model: DraftModel, node: Node) -> int | None:
         return self._sampled.get((model, node), super()._pick(model, node))
 
-    def _prospect(self, node: Node, model: ModelSource | None) -> tuple[float, int]:
+    def _prospect(self, node: Node, model: DraftModel | None) -> tuple[float, int]:
         """The chance that a guess after the node is accepted, and the likeliest token."""
         self._ranked(node)
         ranked = self._pool(offer for name, offer in node.offers.items() if name in self._names)
         chance, token = ranked[0] if ranked else (0.0, -1)
-        if model and not self._scene.coupled:
+        if model and not self._context.coupled:
             # An empty offer means scores that are not numbers.
             chance = max(model.skill.value, 1e-3) if node.offers[model.name].log_odds else 0.0
         return chance, token
 
     def _model_for(
         self, node: Node, reach: float, floor: float, budget: Budget
-    ) -> ModelSource | None:
+    ) -> DraftModel | None:
         """The draft model that has scored the node, after a pass if one is called for."""
-        if scored := [model for model in self._team.models if model.name in node.offers]:
+        if scored := [model for model in self._drafters.models if model.name in node.offers]:
             return max(scored, key=lambda model: model.trust)
         node.chance = reach
-        options = self._options(self._team.models, Selection([node], floor), budget)
+        options = self._options(self._drafters.models, Selection([node], floor), budget)
         choice = self._choose(options, budget) or (options[0] if self._gamma and options else None)
         if choice is None:
             return None
         self._consult(choice.model, node, budget)
         return choice.model
 
-    def _consult(self, model: ModelSource, node: Node, budget: Budget) -> None:
+    def _consult(self, model: DraftModel, node: Node, budget: Budget) -> None:
         nodes = [node]
         if model.model.shape == "tree" and _takes_trees(model.subdraft):
             # To its own drafters, the model is a target that makes about two tokens a pass.
@@ -87,6 +89,6 @@ class ChainDrafter(TreeDrafter):
             model.score([each for each in nodes if model.can_score(each)])
 
 
-def _takes_trees(team: Team) -> bool:
-    models = team.members().models
-    return bool(team.free or models) and all(each.model.shape == "tree" for each in models)
+def _takes_trees(drafters: DrafterSet) -> bool:
+    models = drafters.members().models
+    return bool(drafters.free or models) and all(each.model.shape == "tree" for each in models)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 
 from foredraft.core.draft import Logits
-from foredraft.drafters.automaton import Match, SuffixAutomaton
-from foredraft.drafters.source import Node, Scene
+from foredraft.drafters.automaton import SuffixAutomaton, SuffixMatch
+from foredraft.drafters.context import DraftContext, Node
 
 _WIDTH = 3
 _HEAD_START = 8  # A prediction's beginning counts as a match this long.
@@ -22,13 +22,13 @@ class Lookup:
 
     def __init__(self) -> None:
         self._automaton = SuffixAutomaton()
-        self._matches: dict[Node, Match] = {}
+        self._matches: dict[Node, SuffixMatch] = {}
         self._followed = 0  # Tokens of the text.
 
-    def guess(self, scene: Scene, node: Node) -> dict[int, float]:
+    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
         if node.parent is None:
             self._matches = {}
-            match = self._match_text(scene)
+            match = self._match_text(context)
         else:
             match = self._automaton.follow(self._matches[node.parent], node.token)
         self._matches[node] = match
@@ -36,14 +36,14 @@ class Lookup:
         odds = 0.2 * min(match.length, 64) ** 1.25
         return {token: odds / (1 + odds) / len(tokens) for token in tokens}
 
-    def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
+    def learn(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         """It needs only the text."""
 
-    def _match_text(self, scene: Scene) -> Match:
-        if scene.source and not self._followed:
-            self._automaton.extend(scene.source.tokens)
-        self._automaton.extend(scene.text[self._followed :])
-        self._followed = len(scene.text)
+    def _match_text(self, context: DraftContext) -> SuffixMatch:
+        if context.source and not self._followed:
+            self._automaton.extend(context.source.tokens)
+        self._automaton.extend(context.text[self._followed :])
+        self._followed = len(context.text)
         return self._automaton.own_end()
 
 
@@ -52,23 +52,23 @@ class _Elsewhere(Lookup):
 
     def __init__(self, automaton: SuffixAutomaton, prompt_length: int) -> None:
         super().__init__()
-        self._automaton, self._match, self._followed = automaton, Match(), prompt_length
+        self._automaton, self._match, self._followed = automaton, SuffixMatch(), prompt_length
         self._follow(range(-_HEAD_START, 0))
 
-    def _match_text(self, scene: Scene) -> Match:
-        self._follow(scene.text[self._followed :])
-        self._followed = len(scene.text)
+    def _match_text(self, context: DraftContext) -> SuffixMatch:
+        self._follow(context.text[self._followed :])
+        self._followed = len(context.text)
         return self._match
 
-    def guess(self, scene: Scene, node: Node) -> dict[int, float]:
-        return {token: c for token, c in super().guess(scene, node).items() if token >= 0}
+    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
+        return {token: c for token, c in super().guess(context, node).items() if token >= 0}
 
     def _follow(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             self._match = self._automaton.follow(self._match, token)
 
 
-class Prediction(_Elsewhere):
+class PredictionLookup(_Elsewhere):
     """Searches a text that the caller expects the answer to resemble."""
 
     name = "prediction"
@@ -79,7 +79,7 @@ class Prediction(_Elsewhere):
 
     def expects(self, node: Node) -> int | None:
         """The token after a node that it was asked about, if the text is following it there."""
-        match = self._matches.get(node, Match())
+        match = self._matches.get(node, SuffixMatch())
         tokens = self._automaton.successors(match) if match.length >= _IN_STEP else ()
         return next((token for token in tokens if token >= 0), None)
 
@@ -91,7 +91,7 @@ def foreseen(prediction: Sequence[int], answer: Sequence[int]) -> int:
 
 def _found(tokens: Sequence[int], other: Sequence[int]) -> int:
     end = -_HEAD_START - 1  # Without a successor, the last token would be passed over.
-    automaton, match, count, counted = SuffixAutomaton([*_marked(other), end]), Match(), 0, 0
+    automaton, match, count, counted = SuffixAutomaton([*_marked(other), end]), SuffixMatch(), 0, 0
     for length, token in enumerate(_marked(tokens), start=1 - _HEAD_START):
         match = automaton.follow(match, token)
         if length > 0 and match.length >= _IN_STEP:

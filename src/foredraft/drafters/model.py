@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from threading import Event
 
-from foredraft.control.controller import Record
-from foredraft.control.odds import Offer
+from foredraft.control.calibration import Candidates
+from foredraft.control.policy import DraftModelStats
 from foredraft.core.contracts import (
-    PREFILL_ROWS,
+    PREFILL_CHUNK,
     TOKEN_GROUP,
     Cache,
+    EncoderInput,
     Model,
     Segment,
-    Source,
     chain,
     opening,
     rewind,
@@ -21,7 +21,7 @@ from foredraft.core.contracts import (
 from foredraft.core.draft import Distribution, Logits
 from foredraft.core.pausing import Sliced, advanced
 from foredraft.core.scores import altered, top_k
-from foredraft.drafters.source import FreeSource, Node, Scene
+from foredraft.drafters.context import DraftContext, ModelFreeDrafter, Node
 
 _WIDTH = 6
 _AHEAD = 24  # How far past the root it works while the target verifies.
@@ -36,37 +36,37 @@ _TIMESTAMP_TOKENS = 1616  # They end a speech model's vocabulary.
 
 
 @dataclass(frozen=True)
-class Team:
+class DrafterSet:
     """The sources that draft for one model."""
 
-    free: Sequence[FreeSource] = ()
-    models: Sequence["ModelSource"] = ()
+    free: Sequence[ModelFreeDrafter] = ()
+    models: Sequence["DraftModel"] = ()
 
-    def members(self) -> "Team":
+    def members(self) -> "DrafterSet":
         """These and all the sources below them."""
         below = [model.subdraft.members() for model in self.models]
-        free = {source.name: source for team in (self, *below) for source in team.free}
-        models = dict.fromkeys(model for team in (self, *below) for model in team.models)
-        return Team(list(free.values()), list(models))
+        free = {source.name: source for drafters in (self, *below) for source in drafters.free}
+        models = dict.fromkeys(model for drafters in (self, *below) for model in drafters.models)
+        return DrafterSet(list(free.values()), list(models))
 
 
 @dataclass(eq=False)
-class ModelSource:
+class DraftModel:
     name: str
     model: Model
     cache: Cache | None  # None until its encoder has run, which waits until that should pay.
-    record: Record
-    scene: Scene
+    record: DraftModelStats
+    context: DraftContext
     clock: Callable[[], float]
     vocabulary: int  # The target's. Embedding tables may be padded to different sizes.
     borrowed: bool = False  # The cache is the target's: read it, and keep nothing in it.
-    subdraft: Team = field(default_factory=Team)
+    subdraft: DrafterSet = field(default_factory=DrafterSet)
     trimmed: bool = True  # Whether it may score only the likely tokens.
 
     def __post_init__(self) -> None:
         # A larger model knows better, and leads when both have spoken.
         self.trust = 1.3 + self.model.weight_bytes / 1e12
-        self.skill = self.record.skill(self.scene.regime, *(_OWN if self.borrowed else _STRANGE))
+        self.skill = self.record.skill(self.context.regime, *(_OWN if self.borrowed else _STRANGE))
         self.savings = 0.0  # Seconds put by for catching up with the text.
         self._slots: dict[Node, int] = {}  # Pending in the cache, in this step.
         self._logits: dict[Node, Logits] = {}
@@ -77,31 +77,31 @@ class ModelSource:
         self._carried: list[tuple[list[int], Logits]] = []  # Pending from the last step.
         self._groups = set(range(_FREQUENT_TOKENS // TOKEN_GROUP))
         self._shortlist: list[int] = []
-        self._note(self.scene.text)
-        if (source := self.scene.source) and source.samples is not None:
+        self._note(self.context.text)
+        if (source := self.context.source) and source.samples is not None:
             self._note(range(max(self.vocabulary - _TIMESTAMP_TOKENS, 0), self.vocabulary))
         elif source:
             self._note(source.tokens)
         if self.cache and not self.borrowed:
-            rewind(self.cache, self._readable(self.scene.text))
+            rewind(self.cache, self._readable(self.context.text))
 
     def can_score(self, node: Node) -> bool:
-        fits = len(self.scene.text) + node.depth <= self.model.context
-        return fits and node not in self._slots and not self.scene.ends_at(node)
+        fits = len(self.context.text) + node.depth <= self.model.context
+        return fits and node not in self._slots and not self.context.ends_at(node)
 
     def lag(self) -> int:
         """Rows that the next pass needs before the root."""
         cached = self.cache.length if self.cache else 0
-        return 0 if self._slots else len(self.scene.text) - 1 - cached
+        return 0 if self._slots else len(self.context.text) - 1 - cached
 
     @property
     def far_behind(self) -> bool:
         """Whether catching up within one step would hold up the other requests."""
-        unread = len(source.tokens) if (source := self.scene.source) and not self.cache else 0
-        return max(self.lag(), unread) > PREFILL_ROWS
+        unread = len(source.tokens) if (source := self.context.source) and not self.cache else 0
+        return max(self.lag(), unread) > PREFILL_CHUNK
 
     def schedule_prefill(self) -> None:
-        self.prefilling = self.far_behind and len(self.scene.text) <= self.model.context
+        self.prefilling = self.far_behind and len(self.context.text) <= self.model.context
 
     def advance_prefill(self) -> bool:
         """Does one slice of a scheduled prefill. True if none is left."""
@@ -120,9 +120,9 @@ class ModelSource:
 
     def audition(self) -> None:
         """Test a model that has fallen behind on the end of the text, without catching up."""
-        if (source := self.scene.source) and len(source.tokens) > PREFILL_ROWS:
+        if (source := self.context.source) and len(source.tokens) > PREFILL_CHUNK:
             return  # Its encoder would hold up the other requests.
-        *tokens, last = self.scene.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
+        *tokens, last = self.context.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
         count = min(_AUDITION_GUESSES, len(tokens))
         while (cache := self._open_slice()) is None:
             pass
@@ -136,7 +136,7 @@ class ModelSource:
         """Make offers at these nodes, and at their ancestors, in one pass."""
         cache = self._catch_up()
         lag = self.lag()
-        tokens = self.scene.text[-1 - lag : -1]
+        tokens = self.context.text[-1 - lag : -1]
         first = cache.pending
         parents = [first + i - 1 if i else -1 for i in range(lag)]
         fresh = self._unscored(nodes)
@@ -159,7 +159,7 @@ class ModelSource:
         if self.cache is None:
             self.cache = self._open_slice()
         elif (lag := self.lag()) > _SHORT_BACKLOG:
-            tokens = self.scene.text[self.cache.length :][: min(lag, PREFILL_ROWS)]
+            tokens = self.context.text[self.cache.length :][: min(lag, PREFILL_CHUNK)]
             self.run(chain(self.cache, tokens, 0))
             self.cache.commit(range(len(tokens)))
         return self.cache is not None and self.lag() <= _SHORT_BACKLOG
@@ -167,7 +167,7 @@ class ModelSource:
     def read_all(self) -> Cache:
         """A cache that holds the whole text."""
         cache = self._catch_up()
-        self.run(segment := chain(cache, self.scene.text[cache.length :], 0))
+        self.run(segment := chain(cache, self.context.text[cache.length :], 0))
         cache.commit(range(len(segment.tokens)))
         return cache
 
@@ -200,7 +200,7 @@ class ModelSource:
 
     def distribution(self, node: Node) -> Distribution:
         """What a guess after a scored node is to be sampled from."""
-        return self.scene.sampler.distribution(self._logits[node], node.branch())
+        return self.context.sampler.distribution(self._logits[node], node.branch())
 
     def settle(self, path: Sequence[Node], next_token: int, favoured: Iterable[int]) -> None:
         """End the step, keeping what is cached of the accepted path, which starts at the root."""
@@ -218,16 +218,16 @@ class ModelSource:
         self._note(favoured)
 
     def _opening_seconds(self) -> float:
-        source = self.scene.source
+        source = self.context.source
         return self.record.opening_seconds(source.size) if source and not self.cache else 0.0
 
     def _open_slice(self) -> Cache | None:
         """A new cache, once the last slice of its encoder has run."""
-        if (source := self.scene.source) is None:
+        if (source := self.context.source) is None:
             return self.model.open()
         if self._encoding is None:
             if max(source.tokens, default=0) >= self.model.vocabulary:
-                source = Source(self._readable(list(source.tokens)))
+                source = EncoderInput(self._readable(list(source.tokens)))
             self._encoding, self._encoding_seconds = opening(self.model, source), 0.0
         started = self.clock()
         cache = advanced(self._encoding)
@@ -250,15 +250,15 @@ class ModelSource:
         return sorted(fresh, key=lambda node: node.depth)
 
     def _offer(self, nodes: list[Node], logits: Logits) -> None:
-        sampler = self.scene.sampler
+        sampler = self.context.sampler
         self._logits.update(zip(nodes, logits, strict=True))
-        if self.scene.noisy or sampler.steers:
-            imitate = sampler.tilted if self.scene.coupled else sampler.filtered
+        if self.context.noisy or sampler.steers:
+            imitate = sampler.tilted if self.context.coupled else sampler.filtered
             logits = altered(logits, [imitate(self._logits[node], node.branch()) for node in nodes])
         heed = min(0.02 + 2.5 * self.skill.value, 1)  # A model that is seldom right cannot be sure.
         for node, best, weights in zip(nodes, *top_k(logits, _WIDTH), strict=True):
             guesses = {t: weight * heed for t, weight in zip(best, weights, strict=True) if weight}
-            node.hear(Offer.of(self.name, self.trust, guesses))
+            node.hear(Candidates.of(self.name, self.trust, guesses))
 
     def _readable(self, tokens: list[int]) -> list[int]:
         return [token if token < self.model.vocabulary else 0 for token in tokens]

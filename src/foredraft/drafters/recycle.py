@@ -4,7 +4,7 @@ import math
 
 from foredraft.core.draft import Logits
 from foredraft.core.scores import top_k
-from foredraft.drafters.source import Node, Scene
+from foredraft.drafters.context import DraftContext, Node
 
 _WIDTH = 8
 _MOST_ENTRIES = 100_000  # Which only a table that requests share can reach.
@@ -21,29 +21,31 @@ class Recycle:
     def __init__(self) -> None:
         self._successors: dict[int | tuple[int, int], tuple[list[int], list[float]]] = {}
 
-    def guess(self, scene: Scene, node: Node) -> dict[int, float]:
-        known, kept = self._successors.get(_pair(scene, node)), _AFTER_TWO
+    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
+        known, kept = self._successors.get(_pair(context, node)), _AFTER_TWO
         if known is None:
             known, kept = self._successors.get(node.token), _AFTER_ONE
         if known is None:
             return {}
         tokens, weights = known
         total = 1.0
-        if scene.noisy:
-            rest = max(1 - sum(weights), 0) * math.exp(min(scene.sampler.sampling.temperature, 30))
-            noise = scene.sampler.noise(node.depth)[tokens].tolist()
+        if context.noisy:
+            rest = max(1 - sum(weights), 0) * math.exp(
+                min(context.sampler.sampling.temperature, 30)
+            )
+            noise = context.sampler.noise(node.depth)[tokens].tolist()
             weights = [w * math.exp(min(g, 60)) for w, g in zip(weights, noise, strict=True)]
             total = sum(weights) + rest + 1e-30
         return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
 
-    def learn(self, scene: Scene, nodes: list[Node], logits: Logits) -> None:
+    def learn(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         if len(self._successors) > _MOST_ENTRIES:
             self._successors.clear()
         # Likelier nodes come first, and have the last word.
         rows = zip(nodes, *top_k(logits, _WIDTH), strict=True)
         for node, tokens, weights in reversed(list(rows)):
-            self._successors[node.token] = self._successors[_pair(scene, node)] = tokens, weights
+            self._successors[node.token] = self._successors[_pair(context, node)] = tokens, weights
 
 
-def _pair(scene: Scene, node: Node) -> tuple[int, int]:
-    return node.parent.token if node.parent else scene.text[-2:][0], node.token
+def _pair(context: DraftContext, node: Node) -> tuple[int, int]:
+    return node.parent.token if node.parent else context.text[-2:][0], node.token

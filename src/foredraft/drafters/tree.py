@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from threading import Event
 
-from foredraft.control.controller import Controller
-from foredraft.control.odds import Offer
+from foredraft.control.calibration import Candidates
+from foredraft.control.policy import DraftPolicy
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
 from foredraft.core.scores import top_k
-from foredraft.drafters.lookup import Prediction
-from foredraft.drafters.model import ModelSource, Team
-from foredraft.drafters.source import Node, Scene
+from foredraft.drafters.context import DraftContext, Node
+from foredraft.drafters.lookup import PredictionLookup
+from foredraft.drafters.model import DrafterSet, DraftModel
 
 # A draft model may read the prompt at once if that takes this share of the target's time for it.
 # Otherwise it waits until the gains it has missed, and twice as many to come, would pay for it.
@@ -32,7 +32,7 @@ class Selection:
 class Consultation:
     """A pass that a draft model could make."""
 
-    model: ModelSource
+    model: DraftModel
     nodes: list[Node]
     seconds: float
     profit: float  # Expected tokens, less those that the time would have made otherwise.
@@ -46,16 +46,16 @@ class TreeDrafter:
     depth is one tree, on which the cheapest model works first.
     """
 
-    def __init__(self, team: Team, scene: Scene, controller: Controller) -> None:
+    def __init__(self, drafters: DrafterSet, context: DraftContext, policy: DraftPolicy) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._team, self._members = team, team.members()
-        self._scene, self._clock, self._cost = scene, controller.clock, controller.cost
-        self._odds = controller.odds(scene.regime)
+        self._drafters, self._members = drafters, drafters.members()
+        self._context, self._clock, self._cost = context, policy.clock, policy.cost
+        self._odds = policy.odds(context.regime)
         self._nodes: list[Node] = []  # Of the current draft, root first.
         self._recent = 0.0  # The longest accepted branch of late.
-        self._prediction = next((s for s in team.free if isinstance(s, Prediction)), None)
+        self._prediction = next((s for s in drafters.free if isinstance(s, PredictionLookup)), None)
         self._born: float | None = self._clock()
-        controller.expect_new_text()
+        policy.expect_new_text()
 
     def prepare(self) -> bool:
         """Does a slice of a draft model's long prefill. True if it is ready to propose."""
@@ -86,15 +86,19 @@ class TreeDrafter:
 
     def work_ahead(self, done: Event) -> None:
         """While the target verifies, the first draft model goes on from the likeliest branch."""
-        if self._nodes and self._team.models and not self._team.models[0].catch_up_seconds():
+        if (
+            self._nodes
+            and self._drafters.models
+            and not self._drafters.models[0].catch_up_seconds()
+        ):
             leaf = self._nodes[0]
             for node in self._nodes:
                 if node.parent is leaf:
                     leaf = node
-            self._team.models[0].work_ahead(leaf, done)
+            self._drafters.models[0].work_ahead(leaf, done)
 
     def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
-        nodes, self._nodes = self._nodes or [Node(self._scene.text[-1])], []
+        nodes, self._nodes = self._nodes or [Node(self._context.text[-1])], []
         path = [nodes[node + 1] for node in (ROOT, *verdict.path)]
         came = [*(node.token for node in path[1:]), verdict.next_token]
         self._recent = max(len(verdict.path), 0.8 * self._recent)
@@ -102,7 +106,7 @@ class TreeDrafter:
             self._learn(node, token)
         for source in self._members.free:
             with self._timing(source.name):
-                source.learn(self._scene, nodes, logits)
+                source.learn(self._context, nodes, logits)
         if self._members.models:
             last = verdict.path[-1] + 1 if verdict.path else 0
             favoured = came + top_k(logits[last : last + 1], 2)[0][0]
@@ -116,20 +120,20 @@ class TreeDrafter:
     def _prompt_seconds(self, born: float) -> float:
         """The target's time for the prompt, without that for other requests meanwhile."""
         elapsed = self._clock() - born
-        if self._scene.source or not self._cost.passes:
+        if self._context.source or not self._cost.passes:
             return elapsed
-        return min(elapsed, 1.5 * self._cost.seconds(len(self._scene.text)))
+        return min(elapsed, 1.5 * self._cost.seconds(len(self._context.text)))
 
     def _root(self) -> Node:
         while not self.prepare():  # For a caller that has the engine to itself.
             pass
-        root = Node(self._scene.text[-1])
+        root = Node(self._context.text[-1])
         for model in self._members.models:
             model.resume(root)
         return root
 
     def _predicted(self, node: Node) -> int | None:
-        if self._prediction is None or node.depth >= _PREDICTED or self._scene.ends_at(node):
+        if self._prediction is None or node.depth >= _PREDICTED or self._context.ends_at(node):
             return None
         self._ranked(node)
         return self._prediction.expects(node)
@@ -146,11 +150,11 @@ class TreeDrafter:
                 self._odds.learn(free, token)
         self._odds.learn(offers, token)
 
-    def _pick(self, model: ModelSource, node: Node) -> int | None:
+    def _pick(self, model: DraftModel, node: Node) -> int | None:
         """The one token that a model staked on."""
         return node.offers[model.name].best
 
-    def _grow(self, root: Node, models: Sequence[ModelSource], budget: Budget) -> Selection:
+    def _grow(self, root: Node, models: Sequence[DraftModel], budget: Budget) -> Selection:
         selection = self._select(root, budget)
         while choice := self._choose(self._options(models, selection, budget), budget):
             with self._timing(choice.model.name):
@@ -167,7 +171,7 @@ class TreeDrafter:
         root.chance = 1.0
         while True:
             nodes.append(node)
-            if node.depth < budget.depth and not self._scene.ends_at(node):
+            if node.depth < budget.depth and not self._context.ends_at(node):
                 for chance, token in self._ranked(node):
                     if (chance := chance * node.chance) < least:
                         break
@@ -186,17 +190,17 @@ class TreeDrafter:
             for source in self._members.free:
                 if source.name not in node.offers:
                     with self._timing(source.name):
-                        guesses = source.guess(self._scene, node)
-                        node.hear(Offer.of(source.name, source.trust, guesses))
+                        guesses = source.guess(self._context, node)
+                        node.hear(Candidates.of(source.name, source.trust, guesses))
             node.ranked = self._pool(node.offers.values())
         return node.ranked
 
-    def _pool(self, offers: Iterable[Offer]) -> list[tuple[float, int]]:
+    def _pool(self, offers: Iterable[Candidates]) -> list[tuple[float, int]]:
         chances = self._odds.chances([offer for offer in offers if offer.log_odds])
         return sorted(((chance, token) for token, chance in chances.items()), reverse=True)
 
     def _options(
-        self, models: Sequence[ModelSource], selection: Selection, budget: Budget
+        self, models: Sequence[DraftModel], selection: Selection, budget: Budget
     ) -> list[Consultation]:
         """Those that earn most for their time come first."""
         options = []
@@ -213,7 +217,7 @@ class TreeDrafter:
                 options.append(Consultation(model, nodes, seconds, gain - budget.rate * seconds))
         return sorted(options, key=lambda option: -option.profit / option.seconds)
 
-    def _lift(self, model: ModelSource, node: Node, bar: float) -> float:
+    def _lift(self, model: DraftModel, node: Node, bar: float) -> float:
         """The tokens that a model's opinion on a node should add, less the rows that they take."""
         if (skill := model.skill.value) == 0 or node.chance <= bar:
             return 0.0
@@ -245,9 +249,9 @@ class TreeDrafter:
                 if catch_up:  # Waiting forgoes the profit, and adds a token to the reading.
                     model.savings += _FORESIGHT * option.profit / budget.rate
                     model.savings += (
-                        catch_up / max(model.lag(), 1) if self._scene.source is None else 0
+                        catch_up / max(model.lag(), 1) if self._context.source is None else 0
                     )
-                    if self._scene.source and self._scene.source.samples is not None:
+                    if self._context.source and self._context.source.samples is not None:
                         # Speech gives the free drafters nothing to copy, and its text grows with
                         # the encoder's work. So waiting would teach nothing.
                         model.savings = catch_up
@@ -266,6 +270,6 @@ class TreeDrafter:
         self.seconds[name] += self._clock() - started
 
 
-def author(offers: Iterable[Offer], token: int) -> str:
+def author(offers: Iterable[Candidates], token: int) -> str:
     """The drafter that was surest of a token."""
     return max((o for o in offers if token in o.log_odds), key=lambda o: o.log_odds[token]).drafter

@@ -1,1 +1,1 @@
-"""The one decoding loop."""
+"""The decoding loop, the scheduler that feeds it, and the prefix cache."""

@@ -4,15 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from foredraft.core.results import FinishReason, Logprob, Origin, Piece, Result
-from foredraft.engine.tally import Tally
-from foredraft.engine.transcript import Transcript
+from foredraft.engine.detokenizer import Detokenizer
+from foredraft.engine.stats import StatsCounter
 
 
 @dataclass(eq=False)
 class Answer:
     text: list[int]  # With the prompt.
-    transcript: Transcript
-    tally: Tally
+    detokenizer: Detokenizer
+    counter: StatsCounter
     end_tokens: Collection[int]
     max_length: int  # Of prompt and output together.
     forced_end: bool = False  # An end token in the last place was not the model's choice.
@@ -26,11 +26,11 @@ class Answer:
     ) -> FinishReason | None:
         self.text.append(token)
         ended, full = token in self.end_tokens, len(self.text) >= self.max_length
-        text = "" if ended else self.transcript.add(token)
+        text = "" if ended else self.detokenizer.add(token)
         if ended or full:
-            text += self.transcript.finish()
+            text += self.detokenizer.finish()
         self.pieces.append(Piece(text, token, origin, None, drafter, logprob))
-        if (ended and not (full and self.forced_end)) or self.transcript.stopped:
+        if (ended and not (full and self.forced_end)) or self.detokenizer.stopped:
             return "stop"
         return "length" if full else None
 
@@ -40,7 +40,7 @@ class Answer:
             "".join(piece.text for piece in self.pieces),
             tokens,
             reason,
-            self.tally.stats(seconds, tokens),
+            self.counter.stats(seconds, tokens),
             self.exact,
             [piece.logprob for piece in self.pieces if piece.logprob] or None,
         )

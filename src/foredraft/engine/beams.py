@@ -18,14 +18,14 @@ from foredraft.core.results import Logprob
 from foredraft.core.sampling import Sampler
 from foredraft.core.scores import log_softmax, logprob_of, top_k
 from foredraft.drafters.beams import BeamDrafter, Beams, Level
-from foredraft.drafters.branches import Branches, Lanes
-from foredraft.drafters.source import Node
+from foredraft.drafters.branches import SeparateBranches, SharedBranches
+from foredraft.drafters.context import Node
 from foredraft.engine.answer import Answer
-from foredraft.engine.request import drafted
+from foredraft.engine.sequence import drafted
 
 
 @dataclass(frozen=True)
-class Beaming:
+class BeamOptions:
     beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -38,7 +38,7 @@ class BeamSearch:
         cache: Cache,
         drafter: BeamDrafter | None,
         answer: Answer,
-        rules: Beaming,
+        rules: BeamOptions,
         reopen: Callable[[], Cache] | None = None,
     ) -> None:
         """`reopen` gives more caches, for a model that cannot check a tree."""
@@ -46,7 +46,9 @@ class BeamSearch:
         self._sampler, self._cache, self._drafter, self._rules = sampler, cache, drafter, rules
         self._root = root = Node(sampler.text[-1])
         self._most = answer.max_length - len(sampler.text)
-        self._branches = Lanes(cache, root, reopen) if reopen else Branches(cache, root)
+        self._branches = (
+            SeparateBranches(cache, root, reopen) if reopen else SharedBranches(cache, root)
+        )
         self._running: Beams = {root: 0.0}
         self._finished: list[tuple[float, Node]] = []  # Best first, by their penalised scores.
         self._logits: dict[Node, Logits] = {}  # Of the running beams, and of guesses past them.
@@ -70,7 +72,7 @@ class BeamSearch:
             raise NotReadyError
         self._branches.prune(list(self._running))
         self._nodes, self._levels = [n for n in self._running if n not in self._logits], []
-        if self._drafter and isinstance(self._branches, Branches):
+        if self._drafter and isinstance(self._branches, SharedBranches):
             budget = plan(self._most - self._nodes[0].depth - 1)
             self._levels = self._drafter.propose(
                 self._running, self._rules.beams, budget, self._branches
@@ -79,7 +81,7 @@ class BeamSearch:
             fresh = [node for node in level.beams if node not in self._logits]
             self._nodes += fresh
             self._guessed |= dict.fromkeys(fresh, level.drafter)
-            self.answer.tally.guessed(level.drafter, len(fresh), 0)
+            self.answer.counter.guessed(level.drafter, len(fresh), 0)
         return self._branches.segments(self._nodes)
 
     def settle(self, logits: Logits, clock: Callable[[], float]) -> int:
@@ -90,17 +92,17 @@ class BeamSearch:
             self.decoding = True
         if not self._steps:  # Or else it has had to wait for a grammar, and now goes on.
             self._logits.update(zip(self._nodes, logits, strict=True))
-        tally = self.answer.tally
+        counter = self.answer.counter
         while self._running and self._running.keys() <= self._logits.keys():
             self._advance()
             for node in self._running.keys() & self._guessed.keys():
                 self._credited[node] = self._guessed.pop(node)
-                tally.guessed(self._credited[node], 0, 1)
+                counter.guessed(self._credited[node], 0, 1)
             if self._steps < len(self._levels) and self._running:
-                tally.tried(self._steps, self._running.keys() <= self._logits.keys())
+                counter.tried(self._steps, self._running.keys() <= self._logits.keys())
             self._steps += 1
         steps, self._steps = self._steps, 0
-        tally.step(clock())
+        counter.step(clock())
         if not self._running:
             self._conclude()
         return steps * self._rules.beams
@@ -115,7 +117,7 @@ class BeamSearch:
         length = next(iter(before)).depth + 1
         for rank, (score, parent, token) in enumerate(candidates[:wanted]):
             node = parent.child(token)
-            ends = token in answer.end_tokens or answer.transcript.would_stop(node.branch)
+            ends = token in answer.end_tokens or answer.detokenizer.would_stop(node.branch)
             if not ends and length < self._most:
                 running[node] = score
             elif rank < rules.beams:

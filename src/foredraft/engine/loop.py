@@ -9,8 +9,8 @@ from functools import partial
 from threading import Event
 from weakref import WeakKeyDictionary
 
-from foredraft.control.controller import Controller
-from foredraft.core.contracts import OVERTAKING, PREFILL_ROWS, Job, Model, Segment
+from foredraft.control.policy import DraftPolicy
+from foredraft.core.contracts import OVERTAKING, PREFILL_CHUNK, Model, Segment, SequenceGroup
 from foredraft.core.draft import Logits
 from foredraft.core.errors import whereabouts
 from foredraft.core.pausing import NotReadyError, waiting_at_most
@@ -22,30 +22,32 @@ _ALL_ROWS = 1 << 30
 _PATIENCE_SECONDS, _PATIENCE_ALONE = 0.02, 0.5
 _IDLE_SECONDS = 0.002  # Between steps in which every job waits.
 
-Failed = Callable[[Job, Exception], None]
-Aside = Callable[[Event], None]  # Work for another thread, which stops soon after the event.
+Failed = Callable[[SequenceGroup, Exception], None]
+OverlappedWork = Callable[
+    [Event], None
+]  # Work for another thread, which stops soon after the event.
 
 
 log = logging.getLogger("foredraft")
 
 
-def _reraise(job: Job, error: Exception) -> None:
+def _reraise(job: SequenceGroup, error: Exception) -> None:
     raise error
 
 
 class Engine:
-    def __init__(self, model: Model, controller: Controller) -> None:
+    def __init__(self, model: Model, policy: DraftPolicy) -> None:
         self.model = model
-        self.controller = controller
+        self.policy = policy
         self.pass_seconds = 0.0
         self._last_pass = 0.0  # In seconds.
         # Jobs that have had their pass, and wait for a grammar to verify it.
-        self._unsettled: WeakKeyDictionary[Job, Logits] = WeakKeyDictionary()
+        self._unsettled: WeakKeyDictionary[SequenceGroup, Logits] = WeakKeyDictionary()
 
     def step(
         self,
-        jobs: Sequence[Job],
-        asides: Mapping[Job, Aside] = {},
+        jobs: Sequence[SequenceGroup],
+        asides: Mapping[SequenceGroup, OverlappedWork] = {},
         failed: Failed = _reraise,
         waiting: int = 0,
     ) -> None:
@@ -53,7 +55,7 @@ class Engine:
 
         `waiting` more are soon to join, which makes time dearer.
         """
-        clock = self.controller.clock
+        clock = self.policy.clock
         started = clock()
         unsettled = {job: self._unsettled.pop(job) for job in jobs if job in self._unsettled}
         ready = [job for job in jobs if job not in unsettled]
@@ -81,29 +83,29 @@ class Engine:
         finished = clock()
         if len(logits) == len(due) > 0 and not any(job in self._unsettled for job in due):
             rows = sum(len(segment.tokens) for own in segments.values() for segment in own)
-            self.controller.cost.record(rows, finished - drafted)
+            self.policy.cost.record(rows, finished - drafted)
             if decoding:
-                self.controller.record_step(tokens, finished - started)
+                self.policy.record_step(tokens, finished - started)
         elif not (due or tokens):
             time.sleep(_IDLE_SECONDS)
 
     def _extend(
-        self, due: Mapping[Job, int], needed: int, alone: bool, failed: Failed
-    ) -> dict[Job, Sequence[Segment]]:
+        self, due: Mapping[SequenceGroup, int], needed: int, alone: bool, failed: Failed
+    ) -> dict[SequenceGroup, Sequence[Segment]]:
         rows, rivals = sum(due.values()), sum(job.decoding for job in due)
-        segments: dict[Job, Sequence[Segment]] = {}
+        segments: dict[SequenceGroup, Sequence[Segment]] = {}
         for job in due:
             with _guarding(job, failed), suppress(NotReadyError):
-                plan = partial(self.controller.plan, rows, needed, rivals=rivals, alone=alone)
+                plan = partial(self.policy.plan, rows, needed, rivals=rivals, alone=alone)
                 segments[job] = job.extend(due[job], plan)
             rows += sum(len(segment.tokens) for segment in segments.get(job, ())) - due[job]
             rivals -= job.decoding
         return segments
 
     def _forward(
-        self, segments: Mapping[Job, Sequence[Segment]], failed: Failed
-    ) -> dict[Job, Logits]:
-        logits: dict[Job, Logits] = {}
+        self, segments: Mapping[SequenceGroup, Sequence[Segment]], failed: Failed
+    ) -> dict[SequenceGroup, Logits]:
+        logits: dict[SequenceGroup, Logits] = {}
         if len(segments) > 1:
             try:
                 joined = self.model.forward([each for own in segments.values() for each in own])
@@ -123,9 +125,9 @@ class Engine:
         return logits
 
 
-def _share_rows(jobs: Sequence[Job]) -> dict[Job, int]:
+def _share_rows(jobs: Sequence[SequenceGroup]) -> dict[SequenceGroup, int]:
     """Prompts queue for the prefill rows. Far shorter ones than the oldest go ahead, with half."""
-    spare = _PREFILL_BESIDE_STREAMS if any(job.decoding for job in jobs) else PREFILL_ROWS
+    spare = _PREFILL_BESIDE_STREAMS if any(job.decoding for job in jobs) else PREFILL_CHUNK
     due = {job: job.due(0) for job in jobs if job.decoding}
     if left := {job: job.due(_ALL_ROWS) for job in jobs if not job.decoding}:
         oldest = next(iter(left.values()))
@@ -142,7 +144,7 @@ def _share_rows(jobs: Sequence[Job]) -> dict[Job, int]:
 
 
 @contextmanager
-def _guarding(job: Job, failed: Failed) -> Iterator[None]:
+def _guarding(job: SequenceGroup, failed: Failed) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -150,7 +152,7 @@ def _guarding(job: Job, failed: Failed) -> Iterator[None]:
 
 
 @contextmanager
-def _meanwhile(asides: Mapping[Job, Aside], failed: Failed) -> Iterator[None]:
+def _meanwhile(asides: Mapping[SequenceGroup, OverlappedWork], failed: Failed) -> Iterator[None]:
     """The thread never outlives the pass, so an error or a cancellation leaves nothing to stop."""
     if not asides:
         yield

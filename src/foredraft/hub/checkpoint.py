@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.errors import InputError, ModelError, gist, shown
 from foredraft.hub import download
 from foredraft.hub.download import INDEX, SINGLE
@@ -142,7 +142,7 @@ class Checkpoint:
                 "model's preprocessor_config.json beside its weights."
             ) from error
 
-    def features(self, source: Source) -> NDArray[np.float32]:
+    def features(self, source: EncoderInput) -> NDArray[np.float32]:
         """The padded window's spectrogram, as [bands, frames]."""
         extractor = self.extractor
         if (key := ("features", extractor.feature_size, extractor.n_samples)) not in source.memo:

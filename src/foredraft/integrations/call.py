@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.errors import InputError
 
 # Any other input could change the logits.
@@ -54,7 +54,7 @@ class Call:
         pairs = zip(self.input_ids.cpu(), self.mask, strict=True)
         return [tokens[real].tolist() for tokens, real in pairs]
 
-    def sources(self) -> list[tuple[Source, Tensor]]:
+    def sources(self) -> list[tuple[EncoderInput, Tensor]]:
         """For each prompt, what the encoder read, where that is known, and the states it gave."""
         copies = self.config.num_return_sequences
         states = self.kwargs["encoder_outputs"].last_hidden_state[::copies]
@@ -68,7 +68,7 @@ class Call:
             real = real.bool().cpu()
             # With encoder_outputs alone, the inputs are negative placeholders.
             known = given.shape == real.shape and bool((given >= 0).all())
-            sources.append((Source(given[real].tolist() if known else ()), hidden[real]))
+            sources.append((EncoderInput(given[real].tolist() if known else ()), hidden[real]))
         return sources
 
     def obstacle(self) -> str | None:
@@ -146,10 +146,10 @@ class Call:
         return "its attention mask does not match the encoder's positions"
 
 
-def _audio(features: Tensor) -> Source:
+def _audio(features: Tensor) -> EncoderInput:
     """The samples are gone, but a draft with the target's spectrogram never asks for them."""
     if features.ndim != 2:
-        return Source()
+        return EncoderInput()
     bands, frames = features.shape
     memo = {("features", bands, frames * _HOP): features.float().numpy()}
-    return Source(samples=np.zeros(frames * _HOP, np.float32), memo=memo)
+    return EncoderInput(samples=np.zeros(frames * _HOP, np.float32), memo=memo)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from foredraft.core.contracts import Cache, Drafter, Segment
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
-from foredraft.engine.request import drafted
+from foredraft.engine.sequence import drafted
 from foredraft.integrations.call import Call
 from foredraft.runtimes.torch.scores import as_logits
 

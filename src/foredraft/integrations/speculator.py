@@ -11,18 +11,19 @@ import torch
 from torch.nn.functional import pad
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from foredraft.api.models import Models, is_model
-from foredraft.api.options import Method
-from foredraft.api.runtimes import Runtimes, Setup
-from foredraft.api.teams import Slot, arrange, assemble
-from foredraft.control.controller import Controller
-from foredraft.core.contracts import Source
+from foredraft.control.policy import DraftPolicy
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.sampling import Sampler, Sampling
-from foredraft.drafters.source import Scene
+from foredraft.drafters.context import DraftContext
 from foredraft.engine.loop import Engine
+from foredraft.engine.prefix_cache import CacheEntry
 from foredraft.hub.loaded import LoadedCheckpoint
 from foredraft.integrations.call import Call
 from foredraft.integrations.lockstep import Lockstep, Row
+from foredraft.loading.models import Models
+from foredraft.loading.runtimes import RuntimeOptions, Runtimes
+from foredraft.options.method import Method, is_model
+from foredraft.requests.drafters import build_drafter, drafter_levels
 from foredraft.runtimes.torch.cache import TorchCache
 from foredraft.runtimes.torch.longrope import rope_threshold
 from foredraft.runtimes.torch.model import TorchModel
@@ -40,19 +41,23 @@ class Speculator:
         model: Any,
         method: Method,
         tokenizer: Any,
-        draft_setup: Setup,
+        draft_setup: RuntimeOptions,
         trust_remote_code: bool,
     ) -> None:
         self.state, self._method = state_of(model), method
         checkpoint = LoadedCheckpoint(weakref.proxy(model), tokenizer)
         self._models = Models(
-            checkpoint, Runtimes(), Setup(), draft_setup, trust_remote_code=trust_remote_code
+            checkpoint,
+            Runtimes(),
+            RuntimeOptions(),
+            draft_setup,
+            trust_remote_code=trust_remote_code,
         )
         with torch.random.fork_rng(devices=[]):  # Loading must not use up the caller's seed.
             self.target = self._models.load_target(method.draft + method.subdraft)
-            arrange(method, self._models)
+            drafter_levels(method, self._models)
         # Guesses fare differently under sampling, and passes cost differently in a batch.
-        self._controllers: dict[tuple[bool, bool], Controller] = defaultdict(Controller)
+        self._policies: dict[tuple[bool, bool], DraftPolicy] = defaultdict(DraftPolicy)
         self._lock = threading.RLock()
 
     def obstacle(self, call: Call) -> str | None:
@@ -74,8 +79,8 @@ class Speculator:
         prompts = call.prompts()
         sources = self._sources(call) if call.has_encoder else [None] * len(prompts)
         with self._lock:
-            controller = self._controllers[bool(call.config.do_sample), len(prompts) > 1]
-            engine = Engine(self.target, controller)
+            policy = self._policies[bool(call.config.do_sample), len(prompts) > 1]
+            engine = Engine(self.target, policy)
             rows = [self._row(call, *each, engine) for each in zip(prompts, sources, strict=True)]
         job = Lockstep(call, rows, call.criteria.max_length)
         while not job.finished:
@@ -97,7 +102,7 @@ class Speculator:
         assert isinstance(self.target, TorchModel)
         return self.target
 
-    def _sources(self, call: Call) -> Sequence[Source | None]:
+    def _sources(self, call: Call) -> Sequence[EncoderInput | None]:
         """generate() has run the target's encoder already."""
         encoder, sources = self._torch_target.encoder, []
         assert encoder
@@ -106,17 +111,19 @@ class Speculator:
             sources += [source] * call.config.num_return_sequences
         return sources
 
-    def _row(self, call: Call, text: list[int], source: Source | None, engine: Engine) -> Row:
+    def _row(self, call: Call, text: list[int], source: EncoderInput | None, engine: Engine) -> Row:
         method = self._method
         if source and not source.tokens and source.samples is None:  # No other encoder can read it.
             free = tuple(name for name in self._models.resolve(method.draft) if not is_model(name))
             method = replace(method, draft=free, subdraft=())
-        slot = Slot(self.target.open(source), source)
-        slot.begin(list(text))
+        entry = CacheEntry(self.target.open(source), source)
+        entry.begin(list(text))
         # Drafters cannot know torch's draws, so they guess the likeliest tokens.
         sampling = Sampling(repetition_penalty=call.config.repetition_penalty or 1.0)
-        scene = Scene(Sampler(sampling, text, self.target.vocabulary), True, source)
-        return Row(text, slot.cache, assemble(method, [], scene, slot, self._models, engine))
+        context = DraftContext(Sampler(sampling, text, self.target.vocabulary), True, source)
+        return Row(
+            text, entry.cache, build_drafter(method, [], context, entry, self._models, engine)
+        )
 
 
 def _fill(cache: Any, rows: Sequence[Row], job: Lockstep) -> None:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from foredraft.api.method import Gamma, Method
-from foredraft.api.options import Names, checked
-from foredraft.api.runtimes import Setup
 from foredraft.core.errors import InputError, TorchMissingError, shown
+from foredraft.loading.runtimes import RuntimeOptions
+from foredraft.options.checks import Names, checked
+from foredraft.options.method import Gamma, Method
 
 try:
     from foredraft.integrations.call import Call
@@ -46,7 +46,7 @@ def accelerate(
             f"trust_remote_code must be True or False, not {shown(trust_remote_code)}."
         )
     method = Method().updated(checked({"draft": draft, "subdraft": subdraft, "gamma": gamma}))
-    setup = Setup(draft_runtime, device=draft_device).check("draft_")
+    setup = RuntimeOptions(draft_runtime, device=draft_device).check("draft_")
     return _Accelerator(
         partial(
             Speculator,

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foredraft.core.contracts import Cache, Model, Segment, Source
+from foredraft.core.contracts import Cache, EncoderInput, Model, Segment
 from foredraft.core.draft import Logits
 from foredraft.core.scores import beside
 
@@ -51,9 +51,9 @@ class Renumbered:
         self._unknown = [t for t, i in enumerate(self._ids) if i >= model.vocabulary or t in taken]
         self._ids[self._unknown] = 0
 
-    def open(self, source: Source | None = None) -> RenumberedCache:
+    def open(self, source: EncoderInput | None = None) -> RenumberedCache:
         if source and source.tokens:
-            source = Source(self._ids[list(source.tokens)].tolist())
+            source = EncoderInput(self._ids[list(source.tokens)].tolist())
         return RenumberedCache(self._model.open(source))
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from foredraft.core.contracts import PREFILL_ROWS, Cache, Model, Segment, Source, chain
+from foredraft.core.contracts import PREFILL_CHUNK, Cache, EncoderInput, Model, Segment, chain
 from foredraft.core.draft import Logits
 from foredraft.core.scores import top_k
 from foredraft.hub.tokenizer import Tokenizer
@@ -74,7 +74,7 @@ class Retokenized:
         self._target_ids = {piece: i for i, piece in enumerate(self._target_pieces) if piece}
         self._ends = own.end_token, target.end_token
 
-    def open(self, source: Source | None = None) -> RetokenizedCache:
+    def open(self, source: EncoderInput | None = None) -> RetokenizedCache:
         return RetokenizedCache(self._model.open())
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
@@ -112,7 +112,7 @@ class Retokenized:
             inner.truncate(0)
             cache.marks = [(0, 0)]
         while len(tokens) > backlog:
-            part, tokens = tokens[:PREFILL_ROWS], tokens[PREFILL_ROWS:]
+            part, tokens = tokens[:PREFILL_CHUNK], tokens[PREFILL_CHUNK:]
             self._model.forward([chain(inner, part, 0)])
             inner.commit(range(len(part)))
         cache.tail, cache.backlog = tail, tokens

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from foredraft.core.contracts import Segment, Shape, Source
+from foredraft.core.contracts import EncoderInput, Segment, Shape
 from foredraft.core.draft import Logits
 from foredraft.runtimes.slots import SlotCache
 
@@ -36,7 +36,7 @@ class Stateless:
     weight_bytes: int = 1  # Only a draft's over the target's counts: a first guess at its cost.
     shape: Shape = "tree"
 
-    def open(self, source: Source | None = None) -> TokenCache:
+    def open(self, source: EncoderInput | None = None) -> TokenCache:
         return TokenCache()
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:

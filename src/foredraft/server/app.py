@@ -14,9 +14,9 @@ from starlette.exceptions import HTTPException
 
 from foredraft.server import limits
 from foredraft.server.choices import ChatChoice, Choice, TextChoice
+from foredraft.server.completions import CompletionRequest, chat_job, completion_job
 from foredraft.server.errors import Refusal
 from foredraft.server.gate import Gate, Seats
-from foredraft.server.jobs import Job, chat_job, completion_job
 from foredraft.server.metrics import Metrics
 from foredraft.server.models import Served, chosen, named
 from foredraft.server.replies import Reply
@@ -93,7 +93,7 @@ class Service:
             yield
 
     def _generation(
-        self, prepare: Callable[[bytes, Sequence[Served]], Job], kind: type[Choice]
+        self, prepare: Callable[[bytes, Sequence[Served]], CompletionRequest], kind: type[Choice]
     ) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
             body = b"".join([chunk async for chunk in request.stream()])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from foredraft.core.results import Piece
-from foredraft.server.jobs import Job
+from foredraft.server.completions import CompletionRequest
 from foredraft.server.wire import Json
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for it, since JSON has no infinity.
@@ -16,7 +16,7 @@ class Choice:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, job: Job, index: int) -> None:
+    def __init__(self, job: CompletionRequest, index: int) -> None:
         self._job, self._index = job, index
 
     def opening(self) -> Json | None:
@@ -65,7 +65,7 @@ class Choice:
 class ChatChoice(Choice):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, index: int) -> None:
+    def __init__(self, job: CompletionRequest, index: int) -> None:
         super().__init__(job, index)
         self._reader = job.tools.reader() if job.tools else None
 

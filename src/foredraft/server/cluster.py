@@ -61,7 +61,7 @@ def start_private_ray(cpus: int) -> None:
     # Despite its name, this holds on Linux too. Ray would find its address by a route to 8.8.8.8.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
-    from ray._private.node import Node
+    from ray._private.node import Node  # noqa: PLC2701
 
     # With the dashboard and usage statistics off, Ray still starts this server, whose one job is
     # then to ask the clouds' metadata addresses where it runs. No setting prevents that.

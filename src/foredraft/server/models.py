@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from foredraft.api.llm import LLM
-from foredraft.api.runner import Runner
+from foredraft.api.llm import LLM, runner_of
 from foredraft.core.errors import shown
 from foredraft.hub.tokenizer import Tokenizer
+from foredraft.runner import Runner
 from foredraft.server.call_format import CallFormat, learned
 from foredraft.server.errors import Refusal, invalid
 
@@ -23,15 +23,15 @@ class Served:
 
     @property
     def runner(self) -> Runner:
-        return self.llm._runner
+        return runner_of(self.llm)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.runner.models.checkpoint.tokenizer
+        return self.runner.checkpoint.tokenizer
 
     @property
     def speech(self) -> bool:
-        return self.runner.models.checkpoint.kind == "speech"
+        return self.runner.checkpoint.kind == "speech"
 
     @cached_property
     def call_format(self) -> CallFormat | None:

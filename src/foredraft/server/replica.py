@@ -86,7 +86,7 @@ class Replica:
 
 def _confine(address: str) -> None:
     """Once a replica is built, Ray opens a gRPC port for it on every interface, with no setting."""
-    from ray.serve._private import replica
+    from ray.serve._private import replica  # noqa: PLC2701
 
     internals: Any = replica
     add_port = internals.add_port_to_grpc_server

@@ -10,14 +10,14 @@ from functools import partial
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
-from foredraft.api.orders import Order
 from foredraft.core.errors import GrammarError
 from foredraft.core.results import Piece, Stats
+from foredraft.requests.request import Request
 from foredraft.server import limits
 from foredraft.server.choices import Choice
+from foredraft.server.completions import CompletionRequest
 from foredraft.server.errors import as_refusal
 from foredraft.server.gate import Visit
-from foredraft.server.jobs import Job
 from foredraft.server.metrics import Meter, Metrics
 from foredraft.server.wire import Json, event, json_response
 
@@ -27,8 +27,8 @@ Event = list[Piece] | Exception
 class Reply:
     def __init__(
         self,
-        job: Job,
-        orders: Sequence[Order],
+        job: CompletionRequest,
+        orders: Sequence[Request],
         kind: type[Choice],
         visit: Visit,
         metrics: Metrics,
@@ -50,9 +50,9 @@ class Reply:
     async def response(self) -> Response:
         listener = partial(_relay, asyncio.get_running_loop(), self._events)
         for index, order in enumerate(self._orders):
-            ticket = self._job.model.runner.scheduler.submit(order, partial(listener, index))
-            ticket.paused = partial(_backed_up, self._events)
-            self._visit.callback(ticket.cancel)
+            handle = self._job.model.runner.submit(order, partial(listener, index))
+            handle.paused = partial(_backed_up, self._events)
+            self._visit.callback(handle.cancel)
         if self._job.asked.stream:
             return event_stream(self._chunks(), self._visit, "data: [DONE]\n\n")
         async for _ in self._steps():

@@ -10,11 +10,8 @@ from anyio import CapacityLimiter, to_thread
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import PlainTextResponse, Response
 
-from foredraft.api.options import checked
-from foredraft.api.transcription import Task, Transcriber
-from foredraft.audio.dialect import language_code
-from foredraft.audio.files import AudioFile
 from foredraft.core.errors import InputError
+from foredraft.options.checks import checked
 from foredraft.server import limits
 from foredraft.server.bodies import validated
 from foredraft.server.errors import blaming, invalid
@@ -24,6 +21,9 @@ from foredraft.server.models import Served, chosen
 from foredraft.server.replies import event_stream
 from foredraft.server.shapes import Speech
 from foredraft.server.wire import Json, json_response
+from foredraft.speech.files import AudioFile
+from foredraft.speech.transcriber import SpeechRequest, Transcriber
+from foredraft.speech.whisper_tokens import language_code
 
 
 class Dictation:
@@ -52,7 +52,7 @@ class Dictation:
         timed = asked.response_format not in ("json", "text")
         with blaming("model" if asked.language is None else "language"):
             language = None if asked.language is None else language_code(asked.language)
-            task = Task(recording, language, translate, timed)
+            task = SpeechRequest(recording, language, translate, timed)
             self._transcriber = Transcriber(model.runner, task, options)
 
     async def response(self, threads: CapacityLimiter, metrics: Metrics) -> Response:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from foredraft.api.response_format import schema_of
 from foredraft.core.errors import GrammarError, shown
 from foredraft.grammar.compiler import Compiler
 from foredraft.grammar.constraints import Grammar
 from foredraft.grammar.schemas import compact_json
+from foredraft.options.response_format import schema_of
 from foredraft.server import tool_schemas
 from foredraft.server.call_format import CallFormat
 from foredraft.server.call_grammar import calls_only, calls_or_json, calls_or_text

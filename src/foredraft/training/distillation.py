@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.api.llm import LLM
-from foredraft.api.prompts import Encoded
 from foredraft.core.errors import ModelError
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import KINDS, Checkpoint
+from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.training import layers
 from foredraft.training.comparison import compare
 from foredraft.training.folders import Folders, write_report
@@ -115,7 +115,7 @@ class _Run:
     def _train(self, trainer: Trainer, student: Student, teacher: Teacher) -> None:
         recipe, store = self._recipe, self._store
 
-        def lessons(number: int, seen: int) -> tuple[Encoded, Lesson]:
+        def lessons(number: int, seen: int) -> tuple[TokenizedPrompt, Lesson]:
             prompt = teacher.encode(store.prompt(number))
             if recipe.text == "target":
                 return prompt, store.lesson(number)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 
-from foredraft.api.prompts import Encoded
 from foredraft.core.errors import ModelError
 from foredraft.core.machine import require_memory
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.torch.loader import Placement, Plan, _quietly, _stored_dtype
+from foredraft.requests.prompts import TokenizedPrompt
+from foredraft.runtimes.torch.loader import Placement, TorchLoader, _quietly, _stored_dtype
 from foredraft.runtimes.torch.network import Network
 from foredraft.training.lesson import Terms
 
@@ -25,7 +25,7 @@ _COPIES = 4  # Of each trained weight: itself, its gradient, and Adam's two mome
 class Student:
     def __init__(self, checkpoint: Checkpoint, device: str | None, threads: int | None) -> None:
         self._checkpoint = checkpoint
-        plan = Plan(checkpoint, Placement(device, "float32", threads=threads))
+        plan = TorchLoader(checkpoint, Placement(device, "float32", threads=threads))
         cure = "Free some memory, pick a smaller draft, or keep fewer --layers."
         require_memory(_COPIES * plan.bytes, f"Training {checkpoint.name}", cure)
         if (model := plan.load()).shape == "plain":
@@ -33,7 +33,7 @@ class Student:
                 f"{checkpoint.name} cannot draft, since its state cannot be rolled back after a "
                 "wrong guess. Pick a draft that has only attention layers."
             )
-        self.network: Network = model._network
+        self.network: Network = model.network
         self._module = module = self.network.module.eval()
         self._vocabulary = module.get_input_embeddings().num_embeddings
         # A few prompts hold few of the tokens, so training these would only harm the others.
@@ -48,7 +48,7 @@ class Student:
     def longest_answer(self) -> int:
         return self.network.context - 1
 
-    def logits(self, prompt: Encoded, answer: Sequence[int]) -> Tensor:
+    def logits(self, prompt: TokenizedPrompt, answer: Sequence[int]) -> Tensor:
         """[len(answer), vocabulary]: what it expects before each token of the answer."""
         text = [*prompt.tokens, *answer[:-1]][-self.network.context :]
         state, split = self._begin(prompt), max(len(text) - len(answer) - _PROMPT_TAIL, 0)
@@ -58,7 +58,7 @@ class Student:
         return self._extend(state, text[split:], len(answer))
 
     @torch.no_grad()
-    def write(self, prompt: Encoded, terms: Terms) -> list[int]:
+    def write(self, prompt: TokenizedPrompt, terms: Terms) -> list[int]:
         """Its own answer."""
         random, most = (
             torch.Generator().manual_seed(terms.seed),
@@ -86,7 +86,7 @@ class Student:
         # safetensors leaves its file readable by the owner alone.
         shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
-    def _begin(self, prompt: Encoded) -> dict[str, Any]:
+    def _begin(self, prompt: TokenizedPrompt) -> dict[str, Any]:
         if prompt.source is None:
             return {}
         source = self._ids(prompt.source.tokens[: self._checkpoint.source_limit])

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from foredraft.api.llm import LLM
-from foredraft.api.options import checked
-from foredraft.api.prompts import Encoded
-from foredraft.core.contracts import PREFILL_ROWS, chain
+from foredraft.api.llm import LLM, runner_of
+from foredraft.core.contracts import PREFILL_CHUNK, chain
 from foredraft.core.draft import Logits
 from foredraft.core.errors import InputError
 from foredraft.core.scores import top_k
+from foredraft.options.checks import checked
+from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.training.lesson import KEPT, Lesson, Terms
 from foredraft.training.recipe import Recipe
 from foredraft.training.store import Prompt
@@ -25,16 +25,16 @@ log = logging.getLogger("foredraft")
 
 class Teacher:
     def __init__(self, llm: LLM, recipe: Recipe) -> None:
-        self._runner, self._raw = llm._runner, recipe.raw
-        self._model = self._runner.engine.model
+        self._runner, self._raw = runner_of(llm), recipe.raw
+        self._model = self._runner.target
         self._options = checked({**recipe.options, "draft": "none"})
-        checkpoint = self._runner.models.checkpoint
+        checkpoint = self._runner.checkpoint
         written = checkpoint.generation_config
         default = written.get("temperature", 1.0) if written.get("do_sample") else 0.0
         self.temperature: float = self._options.get("temperature", default)
 
-    def encode(self, prompt: Prompt) -> Encoded:
-        encoder = self._runner.encoder
+    def encode(self, prompt: Prompt) -> TokenizedPrompt:
+        encoder = self._runner.prompts
         if isinstance(prompt, str):
             return encoder.prompt(prompt, self._raw)
         return encoder.conversation(prompt)
@@ -47,29 +47,29 @@ class Teacher:
             return False
         return True
 
-    def terms(self, prompt: Encoded, turn: int) -> Terms:
+    def terms(self, prompt: TokenizedPrompt, turn: int) -> Terms:
         most = min(self._options["max_tokens"], self._model.context - len(prompt.tokens))
-        ends = self._runner.defaults.end_tokens(prompt)
+        ends = self._runner.generation_config.end_tokens(prompt)
         return Terms(most, ends, self._model.vocabulary, self.temperature, self._seed(turn))
 
-    def answer(self, prompts: Sequence[Encoded], turn: int) -> list[Lesson]:
+    def answer(self, prompts: Sequence[TokenizedPrompt], turn: int) -> list[Lesson]:
         """The distributions are noted as the tokens are drawn, which saves a second pass."""
         notes = [_Notes(self._temperature) for _ in prompts]
         watched = [
             replace(prompt, constraints=[*prompt.constraints, own.take])
             for prompt, own in zip(prompts, notes, strict=True)
         ]
-        results = self._runner.finish(watched, {**self._options, "seed": self._seed(turn)})
+        results = self._runner.generate(watched, {**self._options, "seed": self._seed(turn)})
         return [
             own.lesson(prompt.tokens, result.token_ids)
             for prompt, own, result in zip(prompts, notes, results, strict=True)
         ]
 
-    def score(self, prompt: Encoded, answer: list[int]) -> Lesson:
+    def score(self, prompt: TokenizedPrompt, answer: list[int]) -> Lesson:
         notes, text = _Notes(self._temperature), [*prompt.tokens, *answer[:-1]]
         cache = self._model.open(prompt.source)
-        for first in range(0, len(text), PREFILL_ROWS):
-            end = min(first + PREFILL_ROWS, len(text))
+        for first in range(0, len(text), PREFILL_CHUNK):
+            end = min(first + PREFILL_CHUNK, len(text))
             due = range(max(first + 1, len(prompt.tokens)), end + 1)  # The lengths to score after.
             logits = self._model.forward([chain(cache, text[first:end], len(due))])
             cache.commit(range(end - first))

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from foredraft.api.prompts import Encoded
+from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.runtimes.torch.network import enough_memory
 from foredraft.training.folders import Folders, require_format, require_same
 from foredraft.training.lesson import Lesson
@@ -29,7 +29,7 @@ _SAVE_SECONDS, _SAVE_SHARE = (
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # Gives a prompt and its lesson, by the prompt's number and the count of answers seen before it.
-Lessons = Callable[[int, int], tuple[Encoded, Lesson]]
+Lessons = Callable[[int, int], tuple[TokenizedPrompt, Lesson]]
 
 
 @dataclass

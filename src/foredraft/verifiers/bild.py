@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from foredraft.control.pace import Pace
+from foredraft.control.length_rules import LengthRule
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
 
@@ -16,9 +16,9 @@ class BigLittle:
     fallback: float = 0.6
     rollback: float = 2.0
 
-    def pace(self) -> Pace:
+    def pace(self) -> LengthRule:
         """The small model writes for as long as it is confident."""
-        return Pace(longest=10, least_top=self.fallback)
+        return LengthRule(longest=10, least_top=self.fallback)
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         """Roll back to the first token whose −ln p exceeds the threshold, and replace it."""

@@ -14,8 +14,8 @@ from foredraft.core.draft import Distribution, Logits
 from foredraft.core.results import Result
 from foredraft.core.sampling import Sampler
 from foredraft.core.scores import log_softmax
+from foredraft.drafters.context import DraftContext, Node
 from foredraft.drafters.lookup import Lookup
-from foredraft.drafters.source import Node, Scene
 from foredraft.workbench.bias import BiasTest, Finding, Mask
 from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.subject import Skipped, Subject
@@ -127,12 +127,12 @@ class Audit:
     def _score(self, subject: Subject, case: Case, tokens: list[int], test: BiasTest) -> None:
         reader = subject.reader(case)
         sampler, lookup = subject.sampler(reader.prompt), Lookup()
-        scene = Scene(sampler, False, reader.prompt.source)
+        context = DraftContext(sampler, False, reader.prompt.source)
         drafts = {name: subject.reader(case, name).logits(tokens) for name in subject.drafts(case)}
         for position, (token, logits) in enumerate(zip(tokens, reader.logits(tokens), strict=True)):
             p = sampler.distribution(logits, ())
             suspects = {"those that lookup guesses": np.zeros(len(p), bool)}
-            guesses = list(lookup.guess(scene, Node(sampler.text[-1])))
+            guesses = list(lookup.guess(context, Node(sampler.text[-1])))
             suspects["those that lookup guesses"][guesses[:1]] = True
             for name, rows in drafts.items():
                 suspects[f"those that {name} overrates"] = _overrated(sampler, next(rows, None), p)

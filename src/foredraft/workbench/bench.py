@@ -7,8 +7,8 @@ from itertools import zip_longest
 from typing import Any, Unpack
 
 from foredraft.api.llm import LLM
-from foredraft.api.options import RequestOptions
 from foredraft.core.results import Piece, Stats
+from foredraft.options.checks import RequestOptions
 from foredraft.workbench.intervals import Interval, jackknife, share
 from foredraft.workbench.memory import PeakMemory
 from foredraft.workbench.prompt_files import Case

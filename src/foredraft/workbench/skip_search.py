@@ -9,10 +9,10 @@ from typing import Any
 
 import optuna
 
-from foredraft.api.llm import LLM
-from foredraft.api.method import SKIP
-from foredraft.api.skip_sets import usual_set
+from foredraft.api.llm import LLM, runner_of
 from foredraft.core.errors import InputError
+from foredraft.loading.skip_sets import usual_set
+from foredraft.options.method import SKIP
 from foredraft.workbench.prompt_files import Case
 
 _NEIGHBOURS = 7  # Of the usual set, tried before the model leads. A random set is never any good.
@@ -36,7 +36,7 @@ class SkipSearch:
     ) -> None:
         self._llm, self._cases, self._clock = llm, cases, clock
         self._options = {**options, "raw": raw, "beams": 1}
-        self._target = llm._runner.models.skippable()
+        self._target = runner_of(llm).models.skippable()
         self.sublayers = self._target.sublayers
 
     def warm_up(self, deadline: float) -> float:
@@ -47,7 +47,7 @@ class SkipSearch:
 
     def speedup(self, skipped: list[int]) -> float:
         """Timed afresh, since the best of many noisy timings flatters its set."""
-        self._llm._runner.models.drafts[SKIP] = self._target.without(skipped)
+        runner_of(self._llm).models.drafts[SKIP] = self._target.without(skipped)
         plain, skipping = (self._measure(draft, math.inf) for draft in ("none", SKIP))
         assert plain
         assert skipping
@@ -69,7 +69,7 @@ class SkipSearch:
         while True:
             trial = study.ask()
             skipped = [at for at in everyone if trial.suggest_categorical(str(at), [False, True])]
-            self._llm._runner.models.drafts[SKIP] = self._target.without(skipped)
+            runner_of(self._llm).models.drafts[SKIP] = self._target.without(skipped)
             if (measured := self._measure(SKIP, deadline)) is None:
                 return
             study.tell(trial, measured[0])

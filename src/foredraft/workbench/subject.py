@@ -1,6 +1,5 @@
 """A model under one set of options, with the parts of it that measuring needs."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from foredraft.api.llm import LLM
-from foredraft.api.method import RULE_OF, Method
-from foredraft.api.options import checked
-from foredraft.api.orders import Order
-from foredraft.api.prompts import Encoded
-from foredraft.api.teams import arrange
-from foredraft.core.contracts import PREFILL_ROWS, Model, Source, chain, rewind
+from foredraft.api.llm import LLM, runner_of, twin
+from foredraft.core.contracts import PREFILL_CHUNK, EncoderInput, Model, chain, rewind
 from foredraft.core.draft import Logits
 from foredraft.core.errors import InputError
 from foredraft.core.results import Result
 from foredraft.core.sampling import Sampler
 from foredraft.core.scores import on_host
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.options.checks import checked
+from foredraft.options.method import RULE_OF, Method
+from foredraft.requests.drafters import drafter_levels
+from foredraft.requests.prompts import TokenizedPrompt
+from foredraft.requests.request import Request
 from foredraft.workbench.prompt_files import Case
 
 _SPECULATION = {"draft", "subdraft", "gamma", "verify", *RULE_OF}
@@ -42,16 +41,16 @@ class Skipped:
 class Reader:
     """Has a model read a prompt and an answer that it did not write."""
 
-    def __init__(self, model: Model, prompt: Encoded) -> None:
+    def __init__(self, model: Model, prompt: TokenizedPrompt) -> None:
         self.model, self.prompt = model, prompt
         source = prompt.source
-        self.cache = model.open(source and Source(self._known(source.tokens)))
+        self.cache = model.open(source and EncoderInput(self._known(source.tokens)))
 
     def read(self, text: Sequence[int]) -> None:
         """All but the last token, whose logits come next."""
         text = self._known(text)
         rewind(self.cache, text)
-        while unseen := text[self.cache.length : -1][:PREFILL_ROWS]:
+        while unseen := text[self.cache.length : -1][:PREFILL_CHUNK]:
             self.model.forward([chain(self.cache, unseen, 0)])
             self.cache.commit(range(len(unseen)))
 
@@ -93,9 +92,7 @@ class Subject:
 
     def twin(self) -> "Subject":
         """The same weights, with a controller that learns from no other configuration."""
-        llm = copy.copy(self.llm)
-        llm._runner = llm._runner.twin()
-        return replace(self, llm=llm)
+        return replace(self, llm=twin(self.llm))
 
     def answer(self, case: Case) -> Result:
         """From empty caches."""
@@ -106,11 +103,11 @@ class Subject:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self.llm._runner.models.checkpoint
+        return runner_of(self.llm).checkpoint
 
     @property
     def model(self) -> Model:
-        return self.llm._runner.engine.model
+        return runner_of(self.llm).target
 
     @property
     def gamma(self) -> int:
@@ -127,7 +124,7 @@ class Subject:
 
     @property
     def beams(self) -> int:
-        return self.llm._runner.defaults.beams(self.options, self._method.verify)
+        return runner_of(self.llm).generation_config.beams(self.options, self._method.verify)
 
     @property
     def description(self) -> str:
@@ -146,15 +143,15 @@ class Subject:
 
     @property
     def runtime(self) -> str:
-        models = self.llm._runner.models
+        models = runner_of(self.llm).models
         if self._native:
             return f"native, {models.runtimes.kernels} kernels"
-        return f"torch, on {models._plan.device}"
+        return f"torch, on {models.target_spec.device}"
 
     @property
     def threads(self) -> int:
         if self._native:
-            return self.llm._runner.models.runtimes.threads
+            return runner_of(self.llm).models.runtimes.threads
         import torch
 
         return torch.get_num_threads()
@@ -162,20 +159,24 @@ class Subject:
     @property
     def drafters(self) -> list[str]:
         """Of every level, with `auto` resolved."""
-        return [name for level in arrange(self._method, self.llm._runner.models) for name in level]
+        return [
+            name
+            for level in drafter_levels(self._method, runner_of(self.llm).models)
+            for name in level
+        ]
 
-    def encode(self, case: Case) -> Encoded:
-        encoder = self.llm._runner.encoder
+    def encode(self, case: Case) -> TokenizedPrompt:
+        encoder = runner_of(self.llm).prompts
         if isinstance(case.prompt, str):
             return encoder.prompt(case.prompt, self.raw)
         return encoder.conversation(case.prompt)
 
-    def order(self, prompt: Encoded) -> Order:
-        return self.llm._runner.order(prompt, checked(self.options))
+    def request(self, prompt: TokenizedPrompt) -> Request:
+        return runner_of(self.llm).request(prompt, checked(self.options))
 
-    def sampler(self, prompt: Encoded) -> Sampler:
+    def sampler(self, prompt: TokenizedPrompt) -> Sampler:
         """At the answer's first token. Append each token to its text."""
-        settings, vocabulary = self.order(prompt).settings, self.model.vocabulary
+        settings, vocabulary = self.request(prompt).settings, self.model.vocabulary
         return Sampler(settings.sampling, list(prompt.tokens), vocabulary, settings.constraints)
 
     def reader(self, case: Case, draft: str | None = None) -> Reader:
@@ -190,46 +191,49 @@ class Subject:
 
     def load(self, draft: str) -> bool:
         """False if the target takes no guesses."""
-        return bool(self.llm._runner.models.resolve([draft]))
+        return bool(runner_of(self.llm).models.resolve([draft]))
 
     def load_drafts(self) -> None:
-        arrange(self._method, self.llm._runner.models)
+        drafter_levels(self._method, runner_of(self.llm).models)
 
     def draft(self, name: str) -> Model:
-        return self.llm._runner.models.drafts[name]
+        return runner_of(self.llm).models.drafts[name]
 
     def drafts(self, case: Case) -> list[str]:
         """The models that guess for the target on this prompt."""
-        models, prompt = self.llm._runner.models, self.encode(case)
-        names = arrange(self._method, models)[0]
+        models, prompt = runner_of(self.llm).models, self.encode(case)
+        names = drafter_levels(self._method, models)[0]
         return [name for name in names if name in models.drafts and self.can_read(name, prompt)]
 
     def borrows(self, draft: str) -> bool:
-        return self.llm._runner.models.borrows(draft)
+        return runner_of(self.llm).models.borrows(draft)
 
-    def can_read(self, draft: str, prompt: Encoded) -> bool:
+    def can_read(self, draft: str, prompt: TokenizedPrompt) -> bool:
         fits = len(prompt.tokens) <= self.draft(draft).context
-        return fits and self.llm._runner.models.can_read(draft, prompt.source)
+        return fits and runner_of(self.llm).models.can_read(draft, prompt.source)
 
     def weights(self) -> dict[int, int]:
         """The bytes of each model that it uses, by a key that is the same wherever that is used."""
-        models = self.llm._runner.models
+        models = runner_of(self.llm).models
         names = self.drafters
-        plans = [models._plan, *(models._plans[name] for name in names if name in models._plans)]
+        plans = [
+            models.target_spec,
+            *(models.draft_specs[name] for name in names if name in models.draft_specs),
+        ]
         return {id(plan): plan.bytes for plan in plans}
 
     @property
     def _method(self) -> Method:
-        return self.llm._runner._method.updated(checked(self.options))
+        return runner_of(self.llm).method.updated(checked(self.options))
 
     @property
     def _native(self) -> bool:
-        return self.llm._runner.models._plan.native_plan is not None
+        return runner_of(self.llm).models.target_spec.native_loader is not None
 
     @property
     def _dtype(self) -> str:
         on_torch: Any = self.model
-        return str(on_torch._network.module.dtype)
+        return str(on_torch.network.module.dtype)
 
 
 def usable(

@@ -1,6 +1,6 @@
 import pytest
 
-from foredraft.api.models import Models
+from foredraft.loading.models import Models
 
 
 @pytest.fixture(scope="session")

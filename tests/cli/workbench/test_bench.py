@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from foredraft.api.models import Models
+from foredraft.loading.models import Models
 from foredraft.workbench import bench
 
 

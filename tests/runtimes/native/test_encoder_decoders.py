@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from foredraft import _native
-from foredraft.core.contracts import Segment, Source, chain
+from foredraft.core.contracts import EncoderInput, Segment, chain
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.architectures.t5 import _buckets
-from foredraft.runtimes.native.encoder import Encoder
-from foredraft.runtimes.native.loader import Plan
+from foredraft.runtimes.native.encoder import NativeEncoder
+from foredraft.runtimes.native.loader import NativeLoader
 
 KINDS = ["t5", "bart", "whisper"]
 VARIANTS = [
@@ -31,8 +31,8 @@ VARIANTS = [
 
 def source_for(kind, size=170, seed=1):
     if kind != "whisper":
-        return Source(text(size, seed))
-    return Source(samples=np.random.default_rng(seed).normal(0, 0.1, 320 * size).astype("f"))
+        return EncoderInput(text(size, seed))
+    return EncoderInput(samples=np.random.default_rng(seed).normal(0, 0.1, 320 * size).astype("f"))
 
 
 def decode(model, source, tokens):
@@ -116,7 +116,7 @@ def test_only_an_encoder_decoder_takes_a_source(checkpoint):
     with pytest.raises(ValueError, match="source"):
         loaded(checkpoint("t5")).open()
     with pytest.raises(ValueError, match="source"):
-        loaded(checkpoint("llama")).open(Source([1]))
+        loaded(checkpoint("llama")).open(EncoderInput([1]))
 
 
 @pytest.mark.parametrize("kind", ["bart", "whisper"])
@@ -131,10 +131,10 @@ def test_a_draft_shares_the_work_of_an_identical_encoder_only(
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
 
     runtime = _native.Runtime(_native.available_kernels()[0], 1)
-    first = Plan(Checkpoint(str(target)), "stored")
-    second = Plan(Checkpoint(str(tmp_path)), "stored", target=first)
-    models, runs, run = [first.load(runtime), second.load(runtime)], [], Encoder.run
-    monkeypatch.setattr(Encoder, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    first = NativeLoader(Checkpoint(str(target)), "stored")
+    second = NativeLoader(Checkpoint(str(tmp_path)), "stored", target=first)
+    models, runs, run = [first.load(runtime), second.load(runtime)], [], NativeEncoder.run
+    monkeypatch.setattr(NativeEncoder, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
     source = source_for(kind)
     _, found = (decode(model, source, text(9)) for model in models)
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from foredraft import LLM, _native
 from foredraft.core.errors import ModelError
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.loader import WEIGHT_FORMATS, Plan
+from foredraft.runtimes.native.loader import WEIGHT_FORMATS, NativeLoader
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -38,21 +38,24 @@ def test_float32_that_was_widened_is_narrowed_only_without_loss(
     tensors = {name: tensor.to(narrow).float() for name, tensor in stored.items()}
     tensors["lm_head.weight"][200, 7] += 10.123 * spoilt
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    assert 2 * Plan(Checkpoint(str(tmp_path)), "stored").bytes == loaded(checkpoint()).weight_bytes
+    assert (
+        2 * NativeLoader(Checkpoint(str(tmp_path)), "stored").bytes
+        == loaded(checkpoint()).weight_bytes
+    )
     found, expected = prefill(load(tmp_path), text(20)), reference(tmp_path, text(20))
     np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 def test_progress_adds_up_to_the_planned_size(checkpoint, weights):
-    plan, sizes = Plan(Checkpoint(str(checkpoint("gpt2"))), weights), []
+    plan, sizes = NativeLoader(Checkpoint(str(checkpoint("gpt2"))), weights), []
     model = plan.load(_native.Runtime("portable", 1), sizes.append)
     assert sum(sizes) == plan.bytes == model.weight_bytes
 
 
 def test_tied_table_is_held_once(checkpoint):
     untied, tied = (
-        Plan(Checkpoint(str(checkpoint(tie_word_embeddings=tie))), "stored").bytes
+        NativeLoader(Checkpoint(str(checkpoint(tie_word_embeddings=tie))), "stored").bytes
         for tie in (False, True)
     )
     assert untied - tied == _native.Matrix.bytes_for(_native.Format.f32, 257, 48)
@@ -189,7 +192,7 @@ def test_a_tied_head_that_is_also_stored_is_held_once(checkpoint, tmp_path, weig
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     once = loaded(tied, weights)
-    assert Plan(Checkpoint(str(tmp_path)), weights).bytes == once.weight_bytes
+    assert NativeLoader(Checkpoint(str(tmp_path)), weights).bytes == once.weight_bytes
     assert Checkpoint(str(tmp_path)).shapes == Checkpoint(str(tied)).shapes
     assert same_bits(prefill(load(tmp_path, weights), text(9)), prefill(once, text(9)))
 
@@ -203,4 +206,4 @@ def test_a_tied_head_that_is_also_stored_is_held_once(checkpoint, tmp_path, weig
 @pytest.mark.parametrize("weights", ["stored", "int4"])
 def test_the_config_alone_tells_the_memory(checkpoint, kind, weights):
     source = Checkpoint(str(checkpoint(kind, dtype=torch.bfloat16)))
-    assert Plan(source.outline(), weights).bytes == Plan(source, weights).bytes
+    assert NativeLoader(source.outline(), weights).bytes == NativeLoader(source, weights).bytes

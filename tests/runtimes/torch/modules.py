@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from foredraft.hub.loaded import LoadedCheckpoint
-from foredraft.runtimes.torch.loader import Placement, Plan
+from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
 PAD, END, WINDOW = 0, 2, 7
 SPECTROGRAM = 8, 20  # Bands and frames.
@@ -80,7 +80,7 @@ def wrap(module):
     """A source's samples are taken for its spectrogram."""
     checkpoint = LoadedCheckpoint(module)
     checkpoint.features = lambda source: source.samples
-    return Plan(checkpoint, Placement()).load()
+    return TorchLoader(checkpoint, Placement()).load()
 
 
 def device_for(kind):

@@ -10,11 +10,11 @@ from foredraft.core.contracts import chain
 from foredraft.core.errors import InputError, ModelError
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint
-from foredraft.runtimes.torch.loader import Placement, Plan
+from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
 
 def plan(folder, **placement):
-    return Plan(Checkpoint(str(folder)), Placement(**placement))
+    return TorchLoader(Checkpoint(str(folder)), Placement(**placement))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_model_too_large_for_its_device_is_refused_before_loading(checkpoint, mo
 
 def test_loaded_module_is_neither_moved_nor_cast():
     module = build().bfloat16()
-    loaded = Plan(LoadedCheckpoint(module), Placement(dtype="float32"))
+    loaded = TorchLoader(LoadedCheckpoint(module), Placement(dtype="float32"))
     assert (loaded.bytes, loaded.size) == (0, 2 * module.num_parameters())
     assert loaded.load().weight_bytes == loaded.size
     assert module.dtype == torch.bfloat16

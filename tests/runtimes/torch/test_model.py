@@ -14,7 +14,7 @@ from runtimes.torch.modules import (
     wrap,
 )
 
-from foredraft.core.contracts import Segment, Source, chain
+from foredraft.core.contracts import EncoderInput, Segment, chain
 from foredraft.core.errors import InputError, ModelError
 
 SHAPES = {
@@ -31,7 +31,11 @@ TWO_HEADS = dict.fromkeys(
 
 
 def source_for(kind, seed=0):
-    return Source(samples=spectrogram(seed)) if kind == "whisper" else Source(text(4 + seed, seed))
+    return (
+        EncoderInput(samples=spectrogram(seed))
+        if kind == "whisper"
+        else EncoderInput(text(4 + seed, seed))
+    )
 
 
 def opened(model, tokens, source=None):
@@ -165,7 +169,7 @@ def test_encoder_runs_once_for_models_whose_encoders_are_identical(changes, runs
 
 def test_source_longer_than_the_encoder_takes_is_refused():
     with pytest.raises(InputError, match=r"129 tokens, .* 1 to 128"):
-        wrap(shared("bart")).open(Source(text(129)))
+        wrap(shared("bart")).open(EncoderInput(text(129)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "gpt2", "gpt_neox"])

@@ -4,6 +4,7 @@ import pytest
 from runtimes.torch.modules import device_for
 
 from foredraft import LLM
+from foredraft.api.llm import runner_of
 from foredraft.core.contracts import chain
 
 PROMPT = "one two three, one two three, one two"
@@ -45,7 +46,7 @@ def test_answer_is_the_same_with_scores_on_a_device(
 
     monkeypatch.setattr("foredraft.runtimes.torch.scores._HOST", None)
     llm = load(checkpoint, device)
-    model = llm._runner.engine.model
+    model = runner_of(llm).target
     assert model.forward([chain(model.open(), [1], 1)]).device.type == device
     assert llm.generate(PROMPT, **options).token_ids == expected
     result = llm.generate(PROMPT, **{**options, "gamma": 3})

@@ -7,7 +7,8 @@ import torch
 from server.hosting import until
 
 from foredraft import LLM, ForedraftError
-from foredraft.core.contracts import Source, chain
+from foredraft.api.llm import runner_of
+from foredraft.core.contracts import EncoderInput, chain
 from foredraft.core.pausing import completed
 from foredraft.runtimes.torch import network
 from foredraft.runtimes.torch.model import TorchModel
@@ -22,10 +23,10 @@ def t5(checkpoint):
 
 
 def test_a_pass_ends_only_when_its_device_is_done(t5, monkeypatch):
-    model, waits = t5._runner.engine.model, []
-    monkeypatch.setattr(model._network, "devices", {GPU})
+    model, waits = runner_of(t5).target, []
+    monkeypatch.setattr(model.network, "devices", {GPU})
     monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
-    cache = model.open(Source([1, 2]))
+    cache = model.open(EncoderInput([1, 2]))
     assert waits == [GPU]
     model.forward([chain(cache, [1], 0)])
     assert waits == [GPU, GPU]
@@ -34,10 +35,10 @@ def test_a_pass_ends_only_when_its_device_is_done(t5, monkeypatch):
 @pytest.mark.parametrize(("free", "widest"), [(1, 1), (10**12, 2)])
 def test_admission_asks_the_device_for_its_memory(checkpoint, monkeypatch, free, widest):
     llm = LLM(checkpoint(eos_token_id=None), runtime="torch", device="cpu", draft="none")
-    monkeypatch.setattr(llm._runner.engine.model._network, "devices", {GPU})
+    monkeypatch.setattr(runner_of(llm).target.network, "devices", {GPU})
     monkeypatch.setattr(network, "synchronize", lambda device: None)
     monkeypatch.setattr(network, "free_bytes", lambda device: free)
-    monkeypatch.setattr("foredraft.api.admission.free_memory", lambda: 10**12 + 1 - free)
+    monkeypatch.setattr("foredraft.engine.admission.free_memory", lambda: 10**12 + 1 - free)
     sizes, forward = [], TorchModel.forward
     monkeypatch.setattr(TorchModel, "forward", lambda m, s: sizes.append(len(s)) or forward(m, s))
     next(stream := llm.stream([1], max_tokens=9))
@@ -47,23 +48,23 @@ def test_admission_asks_the_device_for_its_memory(checkpoint, monkeypatch, free,
 
 
 def test_a_long_source_is_encoded_as_a_short_one_is(t5):
-    model = t5._runner.engine.model
-    sliced, whole = completed(model.opening(Source(SOURCE))), model.open(Source(SOURCE))
+    model = runner_of(t5).target
+    sliced, whole = completed(model.opening(EncoderInput(SOURCE))), model.open(EncoderInput(SOURCE))
     assert torch.equal(sliced.encoding.hidden, whole.encoding.hidden)
 
 
 def test_others_go_on_beside_a_long_source_and_its_work_stops_with_its_client(t5):
-    model, free, layers = t5._runner.engine.model, threading.Event(), []
+    model, free, layers = runner_of(t5).target, threading.Event(), []
 
     def held(layer, inputs):
         if inputs[0].shape[1] == len(SOURCE):
             layers.append(threading.current_thread())
             free.wait(30)
 
-    blocks = model._network.module.get_encoder().block
+    blocks = model.network.module.get_encoder().block
     hooks = [block.register_forward_pre_hook(held) for block in blocks]
     try:
-        work = model.opening(Source(SOURCE))
+        work = model.opening(EncoderInput(SOURCE))
         until(lambda: next(work) or layers)
         assert len(t5.generate([3], max_tokens=4).token_ids) == 4
         work.close()

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import numpy as np
 
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.errors import ForedraftError
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.encoder import Rows
@@ -34,12 +34,12 @@ def sample_tokens(checkpoint: Checkpoint) -> list[int]:
     return [token for token in tokens if token < checkpoint.config.vocab_size]
 
 
-def sample_sound(checkpoint: Checkpoint) -> Source:
+def sample_sound(checkpoint: Checkpoint) -> EncoderInput:
     """Two seconds of a buzz that glides and pulses as a voice does, over a little noise."""
     time = np.arange(2 * checkpoint.extractor.sampling_rate) / checkpoint.extractor.sampling_rate
     buzz = (150 * time + 4 * np.sin(7 * time)) % 1 - 0.5
     noise = np.random.default_rng(0).normal(0, 0.003, len(time))
-    return Source(samples=(0.2 * buzz * np.sin(11 * time) ** 2 + noise).astype(np.float32))
+    return EncoderInput(samples=(0.2 * buzz * np.sin(11 * time) ** 2 + noise).astype(np.float32))
 
 
 def emphasis(inputs: Rows) -> list[float]:

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from foredraft import _native
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.pausing import SLICE_SECONDS, Sliced
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.graph import Unfolding
@@ -20,7 +20,7 @@ Reading = Sequence[int] | Rows  # What a stage starts from.
 _BRIEF_PADDING = 200
 
 
-class Encoder:
+class NativeEncoder:
     """Models that hold the same one share its work on a source."""
 
     def __init__(self, checkpoint: Checkpoint, draft: bool) -> None:
@@ -30,12 +30,12 @@ class Encoder:
     def add(self, program: _native.Program, unfolding: Unfolding | None) -> None:
         self._stages.append((program, unfolding))
 
-    def encode(self, source: Source) -> Sliced[Rows]:
+    def encode(self, source: EncoderInput) -> Sliced[Rows]:
         if self not in source.memo:
             source.memo[self] = yield from self.run(source, brief=self._draft)
         return np.asarray(source.memo[self])
 
-    def run(self, source: Source, brief: bool) -> Sliced[Reading]:
+    def run(self, source: EncoderInput, brief: bool) -> Sliced[Reading]:
         """Through the stages that it has so far."""
         reading: Reading = source.tokens
         if source.samples is not None:

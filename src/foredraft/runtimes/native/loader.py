@@ -9,7 +9,7 @@ import numpy as np
 
 from foredraft import _native
 from foredraft._native import Format, Matrix
-from foredraft.core.contracts import Source
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.errors import ModelError, gist
 from foredraft.core.pausing import completed
 from foredraft.hub.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from foredraft.hub.tensors import same_values
 from foredraft.hub.unused_layers import point_out_unused_layers
 from foredraft.runtimes.native import calibration
 from foredraft.runtimes.native.architectures import describe
-from foredraft.runtimes.native.encoder import Encoder, Reading, Rows, unfolded
+from foredraft.runtimes.native.encoder import NativeEncoder, Reading, Rows, unfolded
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Weights
 from foredraft.runtimes.native.matrices import Formats
 from foredraft.runtimes.native.model import NativeModel, Reader
@@ -25,7 +25,7 @@ from foredraft.runtimes.native.model import NativeModel, Reader
 WEIGHT_FORMATS = ("stored", "int8", "int4")
 
 
-class Plan:
+class NativeLoader:
     """A model that has been checked against its checkpoint, but not read yet."""
 
     def __init__(
@@ -33,19 +33,19 @@ class Plan:
         checkpoint: Checkpoint,
         weights: str,
         draft: bool = False,
-        target: "Plan | None" = None,
+        target: "NativeLoader | None" = None,
     ) -> None:
         """A draft uses its target's encoder, once that is loaded, if its own is the same."""
         self.checkpoint, self._draft = checkpoint, draft
         self._formats = Formats(weights)
         described = describe(checkpoint)
-        self._pair = described if isinstance(described, EncoderDecoder) else None
+        self.pair = described if isinstance(described, EncoderDecoder) else None
         self._decoder = described if isinstance(described, Graph) else described.decoder
-        self._lender = target if target and _same_encoder(self._pair, target._pair) else None
-        self._encoder: Encoder | None = None
+        self._lender = target if target and _same_encoder(self.pair, target.pair) else None
+        self.encoder: NativeEncoder | None = None
         graphs = [self._decoder]
-        if self._pair:
-            graphs += [self._pair.bridge, *(() if self._lender else self._pair.encoder)]
+        if self.pair:
+            graphs += [self.pair.bridge, *(() if self._lender else self.pair.encoder)]
         self._graphs = graphs
         self._repeats_target = target is not None and target.checkpoint is checkpoint
         with self._explaining():
@@ -82,9 +82,7 @@ class Plan:
         quantized, graph = self._formats.quantized, self._decoder
         cache_format = Format.f16 if quantized else Format.f32
         tokens = calibration.sample_tokens(self.checkpoint) if quantized else []
-        reader, recalling = (
-            self._reader(self._pair, builder, tokens) if self._pair else (None, None)
-        )
+        reader, recalling = self._reader(self.pair, builder, tokens) if self.pair else (None, None)
         program = builder.program(graph, tokens[: graph.context], recalling)
         residuals = [
             (each, sum(builder.sizes[each.before.index + 1 : each.after.index + 1]))
@@ -100,16 +98,18 @@ class Plan:
     ) -> tuple[Reader, _native.Cache | None]:
         """And, if there is a sample, a cache that recalls it for the decoder's calibration."""
         checkpoint = self.checkpoint
-        encoder = self._lender._encoder if self._lender else Encoder(checkpoint, self._draft)
+        encoder = self._lender.encoder if self._lender else NativeEncoder(checkpoint, self._draft)
         assert encoder is not None, "the target is loaded first"
-        self._encoder = encoder
+        self.encoder = encoder
 
         def sample() -> Reading:
             if not tokens:
                 return ()
             if checkpoint.kind == "speech":
                 return completed(encoder.run(calibration.sample_sound(checkpoint), brief=True))
-            return completed(encoder.run(Source(tokens[: checkpoint.source_limit]), brief=True))
+            return completed(
+                encoder.run(EncoderInput(tokens[: checkpoint.source_limit]), brief=True)
+            )
 
         for stage in () if self._lender else pair.encoder:
             encoder.add(builder.program(stage, sample()), stage.unfolding)

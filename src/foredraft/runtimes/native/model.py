@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from foredraft import _native
-from foredraft.core.contracts import Segment, Shape, Source
+from foredraft.core.contracts import EncoderInput, Segment, Shape
 from foredraft.core.draft import Logits
 from foredraft.core.machine import require_memory
 from foredraft.core.pausing import Sliced, completed
-from foredraft.runtimes.native.encoder import Encoder, Rows, whole
+from foredraft.runtimes.native.encoder import NativeEncoder, Rows, whole
 from foredraft.runtimes.native.graph import Sublayer
 from foredraft.runtimes.slots import SlotCache
 
@@ -45,7 +45,7 @@ class NativeCache(SlotCache):
 class Reader:
     """What an encoder-decoder has before its decoder."""
 
-    encoder: Encoder
+    encoder: NativeEncoder
     bridge: _native.Program
 
     def attach(
@@ -83,10 +83,10 @@ class NativeModel:
             residuals=(),
         )
 
-    def open(self, source: Source | None = None) -> NativeCache:
+    def open(self, source: EncoderInput | None = None) -> NativeCache:
         return completed(self.opening(source))
 
-    def opening(self, source: Source | None = None) -> Sliced[NativeCache]:
+    def opening(self, source: EncoderInput | None = None) -> Sliced[NativeCache]:
         slots = self.program.new_cache(self.cache_format)
         if (source is None) != (self.reader is None):
             raise ValueError("An encoder-decoder needs a source, and no other model takes one.")

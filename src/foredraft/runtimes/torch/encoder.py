@@ -13,14 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from foredraft.core.contracts import PREFILL_ROWS, Source
+from foredraft.core.contracts import PREFILL_CHUNK, EncoderInput
 from foredraft.core.errors import InputError
 from foredraft.core.machine import require_memory
 from foredraft.core.pausing import Sliced
 from foredraft.runtimes.torch.background import in_background
 from foredraft.runtimes.torch.network import Network, stated_limit
 
-Features = Callable[[Source], NDArray[np.float32]]  # [mel, frames]
+Features = Callable[[EncoderInput], NDArray[np.float32]]  # [mel, frames]
 
 # These hold a bias for every head and pair of tokens, and scores of the same size beside it.
 _BIASED, _SCORE_COPIES = ("t5", "mt5", "umt5", "switch_transformers"), 2
@@ -71,13 +71,13 @@ def crossing(encodings: Sequence[Encoding]) -> Crossing:
     return leader.led[1]
 
 
-class Encoder:
+class TorchEncoder:
     def __init__(self, network: Network, features: Features) -> None:
-        self._network, self._features = network, features
+        self.network, self._features = network, features
         self._hears = network.module.main_input_name != "input_ids"
-        self._twins: WeakKeyDictionary[Encoder, bool] = WeakKeyDictionary()
+        self._twins: WeakKeyDictionary[TorchEncoder, bool] = WeakKeyDictionary()
 
-    def encode(self, source: Source | None) -> Encoding:
+    def encode(self, source: EncoderInput | None) -> Encoding:
         if source is None:
             raise ValueError("An encoder-decoder needs a source.")
         if self not in source.memo:
@@ -89,30 +89,30 @@ class Encoder:
         encoding: Encoding = source.memo[self]
         return encoding
 
-    def encoding(self, source: Source | None) -> Sliced[Encoding]:
+    def encoding(self, source: EncoderInput | None) -> Sliced[Encoding]:
         """`encode`, on a thread of its own if the source is a long text."""
-        short = source is None or len(source.tokens) <= PREFILL_ROWS
+        short = source is None or len(source.tokens) <= PREFILL_CHUNK
         # Offloaded weights come and go, so only one thread may run them.
-        if short or any(weight.is_meta for weight in self._network.module.parameters()):
+        if short or any(weight.is_meta for weight in self.network.module.parameters()):
             return self.encode(source)
         return (yield from in_background(lambda: self.encode(source)))
 
-    def adopt(self, source: Source, hidden: Tensor, output: type) -> None:
+    def adopt(self, source: EncoderInput, hidden: Tensor, output: type) -> None:
         """Take states that have been computed elsewhere."""
         source.memo[self] = Encoding(hidden, not self._hears, output)
 
-    def sample(self) -> Source:
+    def sample(self) -> EncoderInput:
         """A source that costs next to nothing."""
-        source = Source([3, 4, 5])
+        source = EncoderInput([3, 4, 5])
         if self._hears:
-            module = self._network.module
+            module = self.network.module
             width = module.get_encoder().config.hidden_size
             states = torch.arange(3.0 * width).sin().view(3, width)
-            self.adopt(source, states.to(self._network.device, module.dtype), BaseModelOutput)
+            self.adopt(source, states.to(self.network.device, module.dtype), BaseModelOutput)
         return source
 
-    def _run(self, source: Source) -> Any:
-        network = self._network
+    def _run(self, source: EncoderInput) -> Any:
+        network = self.network
         encoder = network.module.get_encoder()
         if self._hears:
             inputs = network.tensor(self._features(source)).to(network.module.dtype)
@@ -123,26 +123,26 @@ class Encoder:
             return encoder(inputs[None], return_dict=True)
 
     def _check(self, tokens: Sequence[int], encoder: Any) -> None:
-        config = getattr(encoder, "config", self._network.config)
+        config = getattr(encoder, "config", self.network.config)
         limit = stated_limit(config, "max_encoder_position_embeddings", "max_position_embeddings")
         if not 0 < len(tokens) <= limit:
             raise InputError(
-                f"The source has {len(tokens):,} tokens, but the encoder of {self._network.name} "
+                f"The source has {len(tokens):,} tokens, but the encoder of {self.network.name} "
                 f"takes 1 to {limit:,}. Give it a text of that length, in parts if need be."
             )
         known = getattr(config, "encoder_vocab_size", None) or config.get_text_config().vocab_size
         if not all(0 <= token < known for token in tokens):
             raise ValueError("A token lies outside the vocabulary.")
-        if config.model_type in _BIASED and not self._network.devices:
+        if config.model_type in _BIASED and not self.network.devices:
             size = _SCORE_COPIES * config.num_heads * len(tokens) ** 2 * encoder.dtype.itemsize
             cure = "Shorten it, or let runtime be native."
             require_memory(size, f"Encoding {len(tokens):,} tokens on torch", cure)
 
     def _equals(self, other: object) -> bool:
-        if not isinstance(other, Encoder):
+        if not isinstance(other, TorchEncoder):
             return False
         if other not in self._twins:
-            encoders = (each._network.module.get_encoder() for each in (self, other))
+            encoders = (each.network.module.get_encoder() for each in (self, other))
             self._twins[other] = _identical(*encoders)
         return self._twins[other]
 

@@ -43,7 +43,7 @@ class Placement:
     threads: int | None = None
 
 
-class Plan:
+class TorchLoader:
     """A model that has been checked, but not read yet.
 
     `size` is the bytes of its weights, and `bytes` what loading will take of the host's memory.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.core.contracts import Segment, Source
+from foredraft.core.contracts import EncoderInput, Segment
 from foredraft.runtimes.torch.cache import TorchCache, whole
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.rows import Rows, checked
@@ -29,12 +29,12 @@ class _Cache(TorchCache):
 
 
 class LongRopeModel(TorchModel):
-    def open(self, source: Source | None = None) -> TorchCache:
+    def open(self, source: EncoderInput | None = None) -> TorchCache:
         return _Cache(super().open(source).encoding)
 
     @property
     def _threshold(self) -> int:
-        return rope_threshold(self._network.config) or self.context
+        return rope_threshold(self.network.config) or self.context
 
     def _fits(self, rows: Rows[TorchCache], widest: Rows[TorchCache]) -> bool:
         return self._reach(rows)[0] == self._reach(widest)[0] and super()._fits(rows, widest)
@@ -52,7 +52,7 @@ class LongRopeModel(TorchModel):
             [logits] = super()._score([self._held(rows, near)])
         else:
             logits, fresh = self._afresh(rows, near)
-            if not self._skipped:  # A view's states are no use to the model that it drafts for.
+            if not self.skipped:  # A view's states are no use to the model that it drafts for.
                 cache.buffers, cache.long = fresh.buffers, near
         if far == near or not rows.outputs:
             return logits

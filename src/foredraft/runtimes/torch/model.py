@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from foredraft.core.contracts import Segment, Shape, Source
+from foredraft.core.contracts import EncoderInput, Segment, Shape
 from foredraft.core.draft import Logits
 from foredraft.core.pausing import Sliced
 from foredraft.runtimes.torch.batch import Batch, Window
 from foredraft.runtimes.torch.cache import TorchCache
-from foredraft.runtimes.torch.encoder import Encoder
+from foredraft.runtimes.torch.encoder import TorchEncoder
 from foredraft.runtimes.torch.network import Network
 from foredraft.runtimes.torch.rows import Rows, checked
 from foredraft.runtimes.torch.scores import as_logits
@@ -23,7 +23,11 @@ _FREE_PADDING = 16  # Rows. Beyond these, a member's padding may not outnumber i
 
 class TorchModel:
     def __init__(
-        self, network: Network, encoder: Encoder | None, vocabulary: int, windows: Sequence[Window]
+        self,
+        network: Network,
+        encoder: TorchEncoder | None,
+        vocabulary: int,
+        windows: Sequence[Window],
     ) -> None:
         self.vocabulary = vocabulary
         self.context = network.context
@@ -33,8 +37,8 @@ class TorchModel:
         self.shape: Shape = "chain"
         self.takes_padding = False  # Whether caches of different lengths can share a pass.
         self.blocks: Sequence[Sublayer] = ()
-        self._network, self._windows = network, windows
-        self._skipped: Sequence[Sublayer] = ()
+        self.network, self._windows = network, windows
+        self.skipped: Sequence[Sublayer] = ()
 
     @property
     def sublayers(self) -> Sequence[str]:
@@ -46,26 +50,26 @@ class TorchModel:
             raise ValueError(f"This model has {len(self.blocks)} sublayers that can be skipped.")
         view = copy.copy(self)
         added = [block for i, block in enumerate(self.blocks) if i in skipped]
-        added = [block for block in added if block not in self._skipped]
-        view._skipped = [*self._skipped, *added]
+        added = [block for block in added if block not in self.skipped]
+        view.skipped = [*self.skipped, *added]
         for block in added:
             view.weight_bytes -= sum(
                 w.nbytes for w in getattr(block.layer, block.name).parameters()
             )
         return view
 
-    def open(self, source: Source | None = None) -> TorchCache:
+    def open(self, source: EncoderInput | None = None) -> TorchCache:
         return TorchCache(self.encoder.encode(source) if self.encoder else None)
 
-    def opening(self, source: Source | None = None) -> Sliced[TorchCache]:
+    def opening(self, source: EncoderInput | None = None) -> Sliced[TorchCache]:
         return TorchCache((yield from self.encoder.encoding(source)) if self.encoder else None)
 
     def free_bytes(self) -> int | None:
-        return self._network.free_bytes()
+        return self.network.free_bytes()
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         members = [checked(segment, TorchCache, self) for segment in segments]
-        with self._network.running(), skipping(self._skipped):
+        with self.network.running(), skipping(self.skipped):
             logits = self._score([rows for rows in members if rows.tokens])
             if not logits:
                 logits = [torch.empty(0, self.vocabulary)]
@@ -84,7 +88,7 @@ class TorchModel:
         logits: dict[Rows[TorchCache], Tensor] = {}
         for batch in batches:
             batch.sort(key=members.index)  # A steady order keeps the cross-attention's cache.
-            logits.update(zip(batch, Batch(batch).run(self._network, self._windows), strict=True))
+            logits.update(zip(batch, Batch(batch).run(self.network, self._windows), strict=True))
         return [logits[rows] for rows in members]
 
     def _fits(self, rows: Rows[TorchCache], widest: Rows[TorchCache]) -> bool:

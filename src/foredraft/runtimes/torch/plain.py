@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from foredraft.core.contracts import Segment, Shape, Source
+from foredraft.core.contracts import EncoderInput, Segment, Shape
 from foredraft.core.draft import Logits
 from foredraft.core.pausing import Sliced
 from foredraft.runtimes.slots import SlotCache
-from foredraft.runtimes.torch.encoder import Encoder, Encoding, crossing
+from foredraft.runtimes.torch.encoder import Encoding, TorchEncoder, crossing
 from foredraft.runtimes.torch.network import Network
 from foredraft.runtimes.torch.rows import Rows, checked
 from foredraft.runtimes.torch.scores import as_logits
@@ -39,12 +39,12 @@ class PlainCache(SlotCache):
 class PlainModel:
     sublayers: Sequence[str] = ()
 
-    def __init__(self, network: Network, encoder: Encoder | None) -> None:
+    def __init__(self, network: Network, encoder: TorchEncoder | None) -> None:
         self.shape: Shape = "plain"
         self.context = network.context
         self.weight_bytes = network.weight_bytes
         self.encoder = encoder
-        self._network = network
+        self.network = network
         with network.running():  # A config's vocab_size is not always the width of the head.
             cache = self.open(encoder.sample() if encoder else None)
             self.vocabulary = int(self._read(cache, [1]).shape[1])
@@ -54,18 +54,18 @@ class PlainModel:
             raise ValueError("This model has 0 sublayers that can be skipped.")
         return self
 
-    def open(self, source: Source | None = None) -> PlainCache:
+    def open(self, source: EncoderInput | None = None) -> PlainCache:
         return PlainCache(self.encoder.encode(source) if self.encoder else None)
 
-    def opening(self, source: Source | None = None) -> Sliced[PlainCache]:
+    def opening(self, source: EncoderInput | None = None) -> Sliced[PlainCache]:
         return PlainCache((yield from self.encoder.encoding(source)) if self.encoder else None)
 
     def free_bytes(self) -> int | None:
-        return self._network.free_bytes()
+        return self.network.free_bytes()
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         members = [checked(segment, PlainCache, self) for segment in segments]
-        with self._network.running():
+        with self.network.running():
             # Tokens that need no logits wait, so that a prompt is read in one piece.
             logits = [self._score(rows) for rows in members if rows.outputs]
             joined = as_logits(torch.cat(logits) if logits else torch.empty(0, self.vocabulary))
@@ -81,7 +81,7 @@ class PlainModel:
 
     def _read(self, cache: PlainCache, text: list[int]) -> Tensor:
         """The logits after a text, [1, vocabulary]."""
-        network = self._network
+        network = self.network
         state = cache.state if cache.read == text[:-1] else {}
         cache.read, cache.state = [], {}  # A pass that fails leaves the state half changed.
         options = crossing([cache.encoding]).inputs() if cache.encoding else {}

@@ -17,7 +17,7 @@ from foredraft.core.errors import ForedraftError, gist
 from foredraft.core.scores import on_host
 from foredraft.runtimes.torch.batch import Window
 from foredraft.runtimes.torch.cache import TorchCache
-from foredraft.runtimes.torch.encoder import Encoder, Features
+from foredraft.runtimes.torch.encoder import Features, TorchEncoder
 from foredraft.runtimes.torch.longrope import LongRopeModel, rope_threshold
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.network import UNBOUNDED, Network
@@ -40,7 +40,7 @@ log = logging.getLogger("foredraft")
 
 def wrap(network: Network, features: Features) -> TorchModel | PlainModel:
     """The ablest model that the module proves to be."""
-    encoder = Encoder(network, features) if network.has_encoder else None
+    encoder = TorchEncoder(network, features) if network.has_encoder else None
     plain = PlainModel(network, encoder)
     if (windows := _windows(network)) is None:
         log.warning("%s gets plain decoding: %s.", network.name, _STATEFUL)

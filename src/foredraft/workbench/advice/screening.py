@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from foredraft.api.method import is_model, is_skipping
-from foredraft.api.models import SELF_DRAFTS, _suggesting_keywords
-from foredraft.api.pairs import adapter_for
-from foredraft.api.siblings import _SELF_DRAFT_BYTES, _TEXT_TO_TEXT_BYTES, sibling_of
-from foredraft.api.skip_sets import read_set
 from foredraft.core.errors import ForedraftError, InputError, ModelError
 from foredraft.core.machine import free_memory, in_units, require_memory
-from foredraft.drafters import FREE_DRAFTERS
+from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.loading.auto import _SELF_DRAFT_BYTES, _TEXT_TO_TEXT_BYTES, sibling_of
+from foredraft.loading.models import SELF_DRAFTS, _suggesting_keywords
+from foredraft.loading.pairs import adapter_for
+from foredraft.loading.skip_sets import read_set
+from foredraft.options.method import is_model, is_skipping
 
 _BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # Others take one.
 _QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
@@ -91,7 +91,7 @@ def size_of(checkpoint: Checkpoint) -> Size | None:
 
 
 def _known(target: Checkpoint, size: Size | None) -> list[str]:
-    names = list(FREE_DRAFTERS)
+    names = list(MODEL_FREE_DRAFTERS)
     sibling = sibling_of(target, 1 << 60)  # However large: measuring will tell.
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)

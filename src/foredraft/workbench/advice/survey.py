@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from foredraft.core.errors import ForedraftError, TorchMissingError
-from foredraft.drafters import FREE_DRAFTERS
+from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.workbench.advice.costs import Costs, Timed
 from foredraft.workbench.advice.forecast import WORTHWHILE, Forecast, Prices, forecast
 from foredraft.workbench.advice.screening import Candidate
@@ -124,7 +124,9 @@ class Survey:
         for name, drafter in answer.free.items():
             tracks[name] = drafter.track(answer.tokens)
             self._count(name, drafter.seconds, sum(tracks[name].offered) + len(answer.tokens))
-        models = {name: subject.draft(name) for name in self.names if name not in FREE_DRAFTERS}
+        models = {
+            name: subject.draft(name) for name in self.names if name not in MODEL_FREE_DRAFTERS
+        }
         for name, model in models.items():
             if subject.borrows(name):
                 cache = answer.cache

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from foredraft.core.contracts import TOKEN_GROUP, Cache, Model, chain, shared_prefix
 from foredraft.core.draft import Logits
 from foredraft.core.scores import on_host
-from foredraft.drafters import FREE_DRAFTERS
+from foredraft.drafters import MODEL_FREE_DRAFTERS
+from foredraft.drafters.context import DraftContext, Node
 from foredraft.drafters.model import _FREQUENT_TOKENS
-from foredraft.drafters.source import Node, Scene
-from foredraft.engine.transcript import Transcript
+from foredraft.engine.detokenizer import Detokenizer
 from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.subject import Subject
 
@@ -37,33 +37,33 @@ class Answer:
         self.texts: list[str] = []
         self.drawing_seconds = 0.0
         self._subject = subject
-        self._scene = Scene(subject.sampler(self.prompt), True, self.prompt.source)
-        order = subject.order(self.prompt)
-        settings, self._end_tokens = order.settings, order.end_tokens
+        self._context = DraftContext(subject.sampler(self.prompt), True, self.prompt.source)
+        request = subject.request(self.prompt)
+        settings, self._end_tokens = request.settings, request.end_tokens
         self.room = settings.max_length - len(self.prompt.tokens)
         before = self.prompt.tokens[-8:] if self.prompt.continued else []
-        self._transcript = Transcript(subject.checkpoint.tokenizer.decode, settings.stop, before)
-        self.free = {name: _Free(name) for name in drafters if name in FREE_DRAFTERS}
+        self._detokenizer = Detokenizer(subject.checkpoint.tokenizer.decode, settings.stop, before)
+        self.free = {name: _Free(name) for name in drafters if name in MODEL_FREE_DRAFTERS}
         self.reader.read(self.prompt.tokens)
 
     @property
     def text(self) -> list[int]:
-        return self._scene.text
+        return self._context.text
 
     @property
     def done(self) -> bool:
         ended = bool(self.tokens) and self.tokens[-1] in self._end_tokens
-        return ended or self._transcript.stopped or len(self.tokens) == self.room
+        return ended or self._detokenizer.stopped or len(self.tokens) == self.room
 
     def extend(self, logits: Logits) -> None:
         """By the token that follows from one row of logits, [1, vocabulary]."""
         started = time.perf_counter()
         self.cache.commit([0])
-        token = self._scene.sampler.draw(logits[0], ())
-        self.texts.append(self._transcript.add(token))
+        token = self._context.sampler.draw(logits[0], ())
+        self.texts.append(self._detokenizer.add(token))
         self.drawing_seconds += time.perf_counter() - started
         for drafter in self.free.values():
-            drafter.guess(self._scene, logits)
+            drafter.guess(self._context, logits)
         self.tokens.append(token)
         self.text.append(token)
 
@@ -114,15 +114,15 @@ class _Free:
     seconds: float = 0.0
 
     def __post_init__(self) -> None:
-        self._source = FREE_DRAFTERS[self.name]()
+        self._source = MODEL_FREE_DRAFTERS[self.name]()
 
-    def guess(self, scene: Scene, logits: Logits) -> None:
+    def guess(self, context: DraftContext, logits: Logits) -> None:
         started = time.perf_counter()
-        node = root = Node(scene.text[-1])
-        while node.depth < MAX_GAMMA and (guesses := self._source.guess(scene, node)):
+        node = root = Node(context.text[-1])
+        while node.depth < MAX_GAMMA and (guesses := self._source.guess(context, node)):
             node = node.child(max(guesses, key=lambda token: (guesses[token], token)))
         self.chains.append(node.branch())
-        self._source.learn(scene, [root], logits)
+        self._source.learn(context, [root], logits)
         root.dissolve()
         self.seconds += time.perf_counter() - started
 

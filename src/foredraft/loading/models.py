@@ -1,0 +1,305 @@
+"""Loads the target, and the models that draft for it."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeGuard
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from foredraft.core.contracts import EncoderInput, Model
+from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
+from foredraft.core.machine import in_units, require_memory
+from foredraft.drafters import MODEL_FREE_DRAFTERS
+from foredraft.grammar.compiler import Compiler
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.loaded import LoadedCheckpoint, Module
+from foredraft.loading.auto import candidates
+from foredraft.loading.pairs import Adapter, adapter_for
+from foredraft.loading.runtimes import ModelSpec, RuntimeOptions, Runtimes
+from foredraft.loading.skip_sets import Skippable, read_set, usual_set
+from foredraft.options.method import SKIP, DraftChoice, Method, is_model, is_skipping
+
+SELF_DRAFTS = {"self:int4": "int4", "self:int8": "int8"}
+_KEYWORDS = ("auto", "none", *MODEL_FREE_DRAFTERS, *SELF_DRAFTS, SKIP)
+
+_LAST_RESORT = "self:int4"  # For a method that needs a draft model, where `auto` would take none.
+_HEADROOM = 200_000_000  # Bytes for scratch and the start of the caches.
+
+log = logging.getLogger("foredraft")
+
+
+class Models:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        runtimes: Runtimes,
+        options: RuntimeOptions,
+        draft_options: RuntimeOptions,
+        progress: bool = False,
+        trust_remote_code: bool = False,
+        overlapping: Runtimes | None = None,
+    ) -> None:
+        """Drafts that work while the target verifies need the threads of `overlapping`."""
+        self.overlap = overlapping is not None
+        self._draft_runtimes = overlapping or runtimes
+        self.checkpoint = checkpoint
+        self.drafts: dict[str, Model] = {}
+        self.runtimes, self._options, self._draft_options = runtimes, options, draft_options
+        self._progress, self._trusting = progress, trust_remote_code
+        self._checkpoints: dict[str, Checkpoint] = {}
+        self.draft_specs: dict[str, ModelSpec] = {}
+        self._adapters: dict[str, Adapter] = {}
+        self._given: dict[str, Module | Model] = {}  # Loaded drafts, by the names made for them.
+        self._skip_sets: dict[str, list[int] | None] = {}
+        self._compilers: dict[frozenset[int], Compiler] = {}
+        self._auto: tuple[str, ...] | None = None
+
+    @cached_property
+    def target_spec(self) -> ModelSpec:
+        return self.runtimes.spec(self.checkpoint, self._options)
+
+    def vet(self, method: Method) -> tuple[DraftChoice, ...]:
+        """The drafters to load with the target, if the method can work with this model."""
+        drafters = method.draft + method.subdraft
+        self._require_room_before_download(self._to_load(drafters))
+        alone = not any(map(is_model, method.draft))
+        if alone and "auto" in drafters and self._needs_model(method):
+            drafters += () if any(candidates(self.target_spec, self._spec_for)) else (_LAST_RESORT,)
+        elif alone and self.overlap:
+            raise InputError(
+                "overlap lets a draft model work while the target verifies, but draft names none. "
+                "Set draft to a model or to self:int4, or leave overlap out."
+            )
+        return drafters
+
+    def load_target(self, drafters: Sequence[DraftChoice] = ()) -> Model:
+        """Refuses before reading any weights if the named drafters cannot be had as well."""
+        for name in filter(is_skipping, drafters):
+            self._skip_set(self._name(name))
+        names = self._to_load(drafters)
+        self._require_room(self.target_spec.bytes, names, lambda name: self._spec_for(name).bytes)
+        self.target = self._load(self.target_spec, self.checkpoint.name)
+        return self.target
+
+    def drafters(self, method: Method) -> tuple[str, ...]:
+        """The target's own, with their models loaded."""
+        names = self.resolve(method.draft)
+        if "auto" in method.draft and self._needs_model(method) and not any(map(is_model, names)):
+            return self.resolve([*names, _LAST_RESORT])
+        return names
+
+    def resolve(self, drafters: Sequence[DraftChoice]) -> tuple[str, ...]:
+        """The drafters that the names stand for, with their models loaded."""
+        resolved: list[str] = []
+        if self.target.shape == "plain":  # Its runtime has said why.
+            return ()
+        for name in map(self._name, drafters):
+            if name == "auto":
+                if self._auto is None:
+                    self._auto = (*MODEL_FREE_DRAFTERS, *self._choose_models())
+                resolved += self._auto
+            elif name != "none":
+                resolved.append(name)
+                if is_model(name):
+                    self._load_draft(name)
+        return tuple(dict.fromkeys(resolved))
+
+    def borrows(self, name: str) -> bool:
+        """Whether a draft reads the target's cache, and so needs none of its own."""
+        copied = name in SELF_DRAFTS and self.target_spec.native_loader is not None
+        return is_skipping(name) or (copied and not self.overlap)
+
+    def skippable(self) -> Skippable:
+        if not isinstance(self.target, Skippable) or not self.target.sublayers:
+            raise InputError(
+                f"The layers of {self.checkpoint.name} are not laid out in a way that {SKIP} "
+                "knows. Draft with a smaller model, or let draft be auto."
+            )
+        return self.target
+
+    def compiler(self, end_tokens: frozenset[int]) -> Compiler:
+        """Of grammars for the target. Where a grammar is complete, it allows these tokens."""
+        tokenizer = self.checkpoint.tokenizer
+        if not end_tokens and tokenizer.end_token is not None:
+            end_tokens = frozenset([tokenizer.end_token])
+        size = max(self.target.vocabulary, tokenizer.size)
+        return self._compilers.setdefault(end_tokens, Compiler(tokenizer.as_json, size, end_tokens))
+
+    def can_read(self, name: str, source: EncoderInput | None) -> bool:
+        """Whether a draft's encoder has room for the source."""
+        if source is None or name not in self.draft_specs:
+            return True
+        return len(source.tokens) <= self.draft_specs[name].checkpoint.source_limit
+
+    def _to_load(self, drafters: Sequence[DraftChoice]) -> list[str]:
+        """The names of those that have weights of their own to read."""
+        own = (each for each in drafters if not is_skipping(each) and not _is_ready(each))
+        return [self._name(drafter) for drafter in own if is_model(drafter)]
+
+    def _require_room(
+        self, target: int, drafts: Sequence[str], bytes_of: Callable[[str], int]
+    ) -> None:
+        if target:
+            cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
+            require_memory(target + _HEADROOM, self.checkpoint.name, cure)
+        if drafts:
+            require_memory(
+                target + sum(map(bytes_of, drafts)) + _HEADROOM,
+                f"{self.checkpoint.name} with {', '.join(drafts)}",
+                "Free some memory, or let draft be auto.",
+            )
+
+    def _require_room_before_download(self, drafts: Sequence[str]) -> None:
+        checkpoints = [self.checkpoint, *map(self._draft_checkpoint, drafts)]
+        if any(each.needs_download for each in checkpoints):
+            target = self.runtimes.least_bytes(self.checkpoint, self._options, draft=False)
+            self._require_room(target, drafts, self._least_bytes)
+
+    def _least_bytes(self, draft: str) -> int:
+        options = replace(self._draft_options, weights=SELF_DRAFTS.get(draft, "int8"))
+        if self._options.torch_option in ("device", "device_map") and options.runtime != "native":
+            return 0  # It goes beside the target.
+        return self._draft_runtimes.least_bytes(self._draft_checkpoint(draft), options, draft=True)
+
+    def _needs_model(self, method: Method) -> bool:
+        return self.overlap or method.lossy
+
+    def _name(self, drafter: DraftChoice) -> str:
+        if isinstance(drafter, str):
+            return drafter
+        if name := next((name for name, known in self._given.items() if known is drafter), None):
+            return name
+        name = type(drafter).__name__ if _is_ready(drafter) else LoadedCheckpoint(drafter).name
+        name += (
+            f" (loaded) {len(self._given) + 1}"
+            if f"{name} (loaded)" in self._given
+            else " (loaded)"
+        )
+        self._given[name] = drafter
+        if _is_ready(drafter):
+            self.drafts[name] = drafter
+        return name
+
+    def _skip_set(self, name: str) -> list[int] | None:
+        if self.overlap:
+            raise InputError(
+                f"{SKIP} runs on the target's own threads and cache, so it cannot overlap with it. "
+                "Draft with self:int4 or a smaller model, or leave overlap out."
+            )
+        if name not in self._skip_sets:
+            _, named, path = name.partition("=")
+            self._skip_sets[name] = (
+                read_set(Path(os.path.expanduser(path)), self.checkpoint) if named else None
+            )
+        return self._skip_sets[name]
+
+    def _choose_models(self) -> tuple[str, ...]:
+        for name in candidates(self.target_spec, self._spec_for):
+            try:
+                self._load_draft(name)
+            except ForedraftError as error:
+                log.warning("Going on without the draft %s. %s", name, error)
+                continue
+            spec = self.draft_specs[name]
+            log.info("Drafting with %s, which adds %s.", name, in_units(spec.bytes or spec.size))
+            return (name,)
+        return ()
+
+    def _load_draft(self, name: str) -> None:
+        if name not in self.drafts and is_skipping(name):
+            skipped, target = self._skip_set(name), self.skippable()
+            self.drafts[name] = target.without(
+                usual_set(target.sublayers) if skipped is None else skipped
+            )
+        elif name not in self.drafts:
+            cure = "Free some memory, or draft with lookup and recycle."
+            if self._draft_checkpoint(name).needs_download and self.target_spec.device == "cpu":
+                require_memory(self._least_bytes(name) + _HEADROOM, f"The draft {name}", cure)
+            spec = self._spec_for(name)
+            require_memory(spec.bytes + _HEADROOM, f"The draft {name}", cure)
+            model = self._load(spec, name)
+            if model.shape == "plain":
+                raise ModelError(
+                    f"{name} cannot draft, since its state cannot be rolled back after a wrong "
+                    "guess. Pick a draft that has only attention layers."
+                )
+            adapt = self._adapters.get(name)
+            self.drafts[name] = adapt(model, self.target.vocabulary) if adapt else model
+
+    def _spec_for(self, name: str) -> ModelSpec:
+        if name not in self.draft_specs:
+            if name in SELF_DRAFTS:
+                self.draft_specs[name] = self._self_spec(name)
+            else:
+                draft = self._draft_checkpoint(name)
+                self._adapters[name] = adapter_for(draft, self.checkpoint)
+                self.draft_specs[name] = self._draft_runtimes.spec(
+                    draft, self._placed(draft), self.target_spec
+                )
+        return self.draft_specs[name]
+
+    def _self_spec(self, name: str) -> ModelSpec:
+        try:
+            return self._draft_runtimes.spec(
+                self.checkpoint, RuntimeOptions("native", SELF_DRAFTS[name]), self.target_spec
+            )
+        except ForedraftError as error:
+            raise InputError(
+                f"{name} is a copy of the target on the native runtime, which cannot run this one. "
+                "Draft with a smaller model, or let draft be auto."
+            ) from error
+
+    def _placed(self, draft: Checkpoint) -> RuntimeOptions:
+        """Beside the target, unless the user has placed it."""
+        options = replace(self._draft_options, weights="int8")
+        if draft.module is not None or options.device is not None or options.runtime == "native":
+            return options
+        return replace(options, device=self.target_spec.device)
+
+    def _draft_checkpoint(self, name: str) -> Checkpoint:
+        if name in self._given:
+            return LoadedCheckpoint(self._given[name])
+        if name in SELF_DRAFTS:
+            return self.checkpoint
+        if name not in self._checkpoints:
+            with _suggesting_keywords(name):
+                self._checkpoints[name] = Checkpoint(name, self._progress, self._trusting)
+        return self._checkpoints[name]
+
+    def _load(self, spec: ModelSpec, title: str) -> Model:
+        console = Console(stderr=True)
+        with Progress(
+            TextColumn("Loading {task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            console=console,
+            transient=True,
+            disable=not (self._progress and console.is_terminal),
+        ) as bar:
+            task = bar.add_task(title, total=spec.bytes or spec.size)
+            return spec.load(lambda size: bar.advance(task, size))
+
+
+def _is_ready(drafter: DraftChoice) -> TypeGuard[Model]:
+    """Whether it is a user's own runtime, which needs no loading."""
+    return not isinstance(drafter, str | Module)
+
+
+@contextmanager
+def _suggesting_keywords(name: str) -> Iterator[None]:
+    """A bare word that names no model was probably meant as one of the built-in drafters."""
+    try:
+        yield
+    except ModelError as error:
+        if "/" in name or (name and Path(name).exists()):
+            raise
+        raise InputError(
+            f"There is no drafter called {shown(name)}. Use one of {', '.join(_KEYWORDS)}, or a "
+            "model's Hub id or folder."
+        ) from error

@@ -1,0 +1,153 @@
+"""Chooses the runtime for a model, and says why when that is torch."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft import _native
+from foredraft.core.contracts import Model
+from foredraft.core.errors import (
+    InputError,
+    ModelError,
+    TorchMissingError,
+    UnsupportedError,
+    require_one_of,
+)
+from foredraft.core.machine import usable_cores
+from foredraft.hub.checkpoint import Checkpoint
+from foredraft.options.checks import number
+from foredraft.runtimes.native import loader as native
+
+RUNTIMES = ("auto", "native", "torch")
+
+log = logging.getLogger("foredraft")
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    """Where a model is to run, and in what numbers."""
+
+    runtime: str = "auto"
+    weights: str = "stored"
+    device: str | None = None
+    dtype: Any = None
+    device_map: str | Mapping[str, Any] | None = None
+
+    def check(self, prefix: str = "") -> "RuntimeOptions":
+        require_one_of(f"{prefix}runtime", self.runtime, RUNTIMES)
+        require_one_of("weights", self.weights, native.WEIGHT_FORMATS)
+        if (option := self.torch_option) and self.runtime == "native":
+            raise InputError(
+                f"{prefix}{option} is for the torch runtime, but {prefix}runtime is native, which "
+                "runs on the CPU. Leave one of them out."
+            )
+        return self
+
+    @property
+    def torch_option(self) -> str | None:
+        """The name of one that only torch can follow."""
+        given = {
+            "device": None if str(self.device) == "cpu" else self.device,
+            "dtype": self.dtype,
+            "device_map": self.device_map,
+        }
+        return next((name for name, value in given.items() if value is not None), None)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model that has been checked, but not read yet."""
+
+    checkpoint: Checkpoint
+    bytes: int  # Of the host's memory that loading it will take.
+    size: int  # Of the weights that a pass reads.
+    load: Callable[[Callable[[int], None]], Model]  # It reports the bytes as they are read.
+    native_loader: native.NativeLoader | None = None
+    device: str = "cpu"
+
+
+class Runtimes:
+    def __init__(self, threads: int | None = None) -> None:
+        available = _native.available_kernels()
+        kernels = os.environ.get("FOREDRAFT_KERNELS") or available[0]
+        require_one_of("On this CPU, FOREDRAFT_KERNELS", kernels, available)
+        self._asked = None if threads is None else number("threads", threads)
+        self._core = _native.Runtime(kernels, self._asked or usable_cores())
+        self.kernels, self.threads = self._core.kernels, self._core.threads
+
+    def spec(
+        self, checkpoint: Checkpoint, options: RuntimeOptions, target: ModelSpec | None = None
+    ) -> ModelSpec:
+        """A draft, which names its target, is int8 where it can be: that changes no answer."""
+        reason = None
+        if checkpoint.module is not None and options.runtime == "native":
+            raise InputError(
+                "A loaded model runs on the torch runtime. For the native one, give its Hub id "
+                "or folder."
+            )
+        if options.runtime != "torch" and not options.torch_option and checkpoint.module is None:
+            try:
+                return self._native_spec(checkpoint, options.weights, target)
+            except UnsupportedError as error:
+                if options.runtime == "native":
+                    raise UnsupportedError(f"{error} Let runtime be auto or torch.") from error
+                reason = str(error)
+        if options.weights != "stored" and target is None:
+            raise InputError(
+                f"{reason or 'This model is to run on torch.'} Only the native runtime has "
+                f"{options.weights} weights. Let weights be stored."
+            )
+        # torch has one thread count for the whole process, and a target's stands.
+        threads = None if target and not target.native_loader else self._asked
+        return self._torch_spec(checkpoint, options, reason, threads)
+
+    def least_bytes(self, checkpoint: Checkpoint, options: RuntimeOptions, draft: bool) -> int:
+        """What its config alone shows that a native model will take. A torch plan needs no
+        download, and so no such estimate."""
+        if options.runtime == "torch" or options.torch_option or checkpoint.module is not None:
+            return 0
+        try:
+            spec = native.NativeLoader(checkpoint.outline(), options.weights)
+        except ModelError:  # Planning it will say what is amiss.
+            return 0
+        return spec.pass_bytes if draft else spec.bytes  # A draft may share the target's encoder.
+
+    def _native_spec(
+        self, checkpoint: Checkpoint, weights: str, target: ModelSpec | None
+    ) -> ModelSpec:
+        lender = target.native_loader if target else None
+        spec = native.NativeLoader(checkpoint, weights, draft=target is not None, target=lender)
+        return ModelSpec(
+            checkpoint,
+            spec.bytes,
+            spec.pass_bytes,
+            lambda advance: spec.load(self._core, advance=advance),
+            spec,
+        )
+
+    def _torch_spec(
+        self,
+        checkpoint: Checkpoint,
+        options: RuntimeOptions,
+        reason: str | None,
+        threads: int | None,
+    ) -> ModelSpec:
+        try:
+            import torch  # noqa: F401
+        except ImportError as error:
+            raise TorchMissingError(
+                f"{reason + ' ' if reason else ''}The torch runtime is not installed. Install it "
+                "with: pip install 'foredraft[torch]'"
+            ) from error
+        from foredraft.runtimes.torch import loader
+
+        device = None if options.device is None else str(options.device)
+        dtype = None if options.dtype is None else str(options.dtype).removeprefix("torch.")
+        spec = loader.TorchLoader(
+            checkpoint, loader.Placement(device, dtype, options.device_map, threads)
+        )
+        if reason:
+            log.warning("%s It will run on torch.", reason)
+        return ModelSpec(checkpoint, spec.bytes, spec.size, spec.load, device=spec.device)

@@ -1,0 +1,1 @@
+"""Checks what callers pass, once, before any model is loaded."""

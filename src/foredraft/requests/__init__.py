@@ -1,0 +1,1 @@
+"""From prompts, messages and options to a checked request, and from that to a sequence."""

@@ -1,0 +1,1 @@
+"""Speech to text: audio files, windows of sound, and Whisper's tokens."""

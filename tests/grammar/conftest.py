@@ -1,3 +1,0 @@
-from api.conftest import llm, target
-
-__all__ = ["llm", "target"]

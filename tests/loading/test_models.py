@@ -1,0 +1,131 @@
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from foredraft import LLM, ForedraftError
+from foredraft.loading.auto import sibling_of
+from foredraft.runtimes.native.loader import NativeLoader
+
+GB = 10**9
+
+
+@pytest.fixture(autouse=True)
+def unreachable_hub(monkeypatch):
+    def refuse(*arguments, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Tiny models claim the sizes of real ones, and use up the free memory as they are loaded."""
+    state = SimpleNamespace(free=100 * GB, sibling=None, loads=0)
+    sizes = {"stored": 4 * GB, "int8": 2 * GB, "int4": GB}
+    plan, load = NativeLoader.__init__, NativeLoader.load
+
+    def inflated(self, checkpoint, weights, *arguments, **options):
+        plan(self, checkpoint, weights, *arguments, **options)
+        self.bytes = self.pass_bytes = (
+            GB // 5 if checkpoint.name == state.sibling else sizes[weights]
+        )
+
+    def loading(self, *arguments, **options):
+        state.free, state.loads = state.free - self.bytes, state.loads + 1
+        return load(self, *arguments, **options)
+
+    monkeypatch.setattr(NativeLoader, "__init__", inflated)
+    monkeypatch.setattr(NativeLoader, "load", loading)
+    monkeypatch.setattr("foredraft.core.machine.free_memory", lambda: state.free)
+    monkeypatch.setattr("foredraft.loading.auto.sibling_of", lambda *arguments: state.sibling)
+    return state
+
+
+def drafters(llm):
+    return set(llm.generate("Hello", max_tokens=12, gamma=2).stats.drafters)
+
+
+@pytest.mark.parametrize(
+    ("kind", "vocabulary", "chat", "size", "sibling"),
+    [
+        ("llama", 49152, True, 3.4, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("llama", 49152, False, 3.4, "HuggingFaceTB/SmolLM2-135M"),
+        ("llama", 49152, True, 0.27, None),
+        ("llama", 128256, True, 16, "meta-llama/Llama-3.2-1B-Instruct"),
+        ("llama", 128256, True, 2.5, None),
+        ("qwen2", 152064, True, 15, "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("gemma", 256000, True, 17, "google/gemma-2b-it"),
+        ("llama", 32000, True, 14, None),
+        ("gpt2", 50257, False, 3.1, "distilbert/distilgpt2"),
+    ],
+)
+def test_a_sibling_is_of_the_same_family_and_far_smaller(kind, vocabulary, chat, size, sibling):
+    target = SimpleNamespace(
+        config=SimpleNamespace(model_type=kind, vocab_size=vocabulary),
+        tokenizer=SimpleNamespace(has_chat_template=chat),
+    )
+    assert sibling_of(target, int(size * GB)) == sibling
+
+
+def test_auto_gives_a_small_model_only_the_free_drafters(llm):
+    assert drafters(llm) == {"lookup", "recycle"}
+
+
+def test_auto_drafts_with_the_sibling_and_says_so(machine, target, checkpoint, caplog):
+    machine.sibling = str(checkpoint("llama", seed=1))
+    with caplog.at_level("INFO", "foredraft"):
+        assert drafters(LLM(target, threads=1)) >= {"lookup", "recycle", machine.sibling}
+    assert machine.sibling in caplog.text
+    assert "MB" in caplog.text
+
+
+def test_auto_drafts_for_itself_when_the_sibling_cannot_be_fetched(machine, target, caplog):
+    machine.sibling = "family/small"
+    assert drafters(LLM(target, threads=1)) == {"lookup", "recycle", "self:int4"}
+    assert caplog.text.count("without the draft family/small") == 1
+
+
+@pytest.mark.parametrize(
+    ("draft", "subdraft"), [("auto", "auto"), ("auto", "self:int4"), ("self:int4", "auto")]
+)
+def test_auto_never_makes_a_model_its_own_subdraft(machine, target, draft, subdraft):
+    llm = LLM(target, draft=draft, subdraft=subdraft, threads=1)
+    assert drafters(llm) == {"lookup", "recycle", "self:int4"}
+    assert machine.loads == 2
+
+
+def test_auto_adds_no_self_draft_to_a_target_that_is_nearly_as_small(machine, target):
+    assert drafters(LLM(target, weights="int8", threads=1)) == {"lookup", "recycle"}
+
+
+def test_auto_goes_without_a_self_draft_that_does_not_fit(machine, target, caplog):
+    machine.free = 4.8 * GB
+    assert drafters(LLM(target, threads=1)) == {"lookup", "recycle"}
+    assert "memory" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "draft", "message"),
+    [(4.8, "self:int4", r"self:int4 needs 5\.\d+ GB"), (3, "auto", r"needs 4\.\d+ GB.*int8")],
+)
+def test_too_little_memory_is_said_before_loading(machine, target, free, draft, message):
+    machine.free = free * GB
+    with pytest.raises(ForedraftError, match=message):
+        LLM(target, draft=draft, threads=1)
+    assert machine.loads == 0
+
+
+def test_a_request_for_a_draft_that_does_not_fit_leaves_the_model_usable(machine, target):
+    machine.free = 4.8 * GB
+    llm = LLM(target, draft="lookup", threads=1)
+    with pytest.raises(ForedraftError, match=r"self:int8 needs 2\.\d+ GB"):
+        llm.generate("Hello", draft="self:int8")
+    assert drafters(llm) == {"lookup"}
+
+
+@pytest.mark.parametrize("option", ["draft", "subdraft"])
+@pytest.mark.parametrize("name", ["lokup", "self:int3", ""])
+def test_an_unknown_drafter_lists_the_valid_ones(llm, option, name):
+    with pytest.raises(ForedraftError, match="auto, none, lookup, recycle, self:int4, self:int8"):
+        llm.generate("Hello", **{option: name})
