@@ -160,7 +160,7 @@ def knowing(text, gamma, right=None, vocabulary=257):
     return scripted(script)
 
 
-def drafting(*levels, gamma="auto", vocabulary=None, pace=None):
+def drafting(*levels, gamma="auto", vocabulary=None, length_rule=None):
     """The real drafter. A level lists classes of free sources, and (name, model) pairs."""
 
     def make(context, policy):
@@ -180,8 +180,8 @@ def drafting(*levels, gamma="auto", vocabulary=None, pace=None):
                 for name, model in (each for each in level if isinstance(each, tuple))
             ]
             drafters = DrafterSet([source() for source in level if callable(source)], models)
-        if pace:
-            return RuleDrafter(drafters, context, policy, pace())
+        if length_rule:
+            return RuleDrafter(drafters, context, policy, length_rule())
         if gamma == "auto" and context.coupled:
             return TreeDrafter(drafters, context, policy)
         return ChainDrafter(drafters, context, policy, None if gamma == "auto" else gamma)

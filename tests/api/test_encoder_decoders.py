@@ -75,7 +75,7 @@ def test_auto_tries_the_drafts_that_pay(kind, vocabulary, gated, megabytes, expe
         config=SimpleNamespace(model_type=kind, vocab_size=vocabulary, is_gated_act=gated),
         tokenizer=SimpleNamespace(has_chat_template=False),
     )
-    target = SimpleNamespace(checkpoint=checkpoint, size=megabytes * 10**6, native_plan=True)
+    target = SimpleNamespace(checkpoint=checkpoint, size=megabytes * 10**6, native_loader=True)
     copy = SimpleNamespace(bytes=0.3 * target.size)
     assert list(candidates(target, lambda name: copy)) == expected
 

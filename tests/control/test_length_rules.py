@@ -4,8 +4,8 @@ from foredraft.control.length_rules import AdaptiveExit
 
 
 def test_the_exit_threshold_moves_as_in_the_paper():
-    pace = AdaptiveExit()
-    assert (pace.least_guess, pace.longest) == (0.6, 12)
+    length_rule = AdaptiveExit()
+    assert (length_rule.min_token_probability, length_rule.max_length) == (0.6, 12)
     steps = [
         ((2, 4), 0.601),  # A = 0.5
         ((4, 4), 0.602),  # 0.75
@@ -16,5 +16,5 @@ def test_the_exit_threshold_moves_as_in_the_paper():
         ((0, 3), 0.603),
     ]
     for outcome, threshold in steps:
-        pace.hear(*outcome)
-        assert pace.least_guess == pytest.approx(threshold)
+        length_rule.update(*outcome)
+        assert length_rule.min_token_probability == pytest.approx(threshold)

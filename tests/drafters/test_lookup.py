@@ -7,9 +7,9 @@ from foredraft.drafters.lookup import Lookup, PredictionLookup
 
 def guesses(source, text, branch=b""):
     context, node = DraftContext(Sampler(GREEDY, list(text), 256), coupled=True), Node(text[-1])
-    found = source.guess(context, node)
+    found = source.candidates(context, node)
     for token in branch:
-        found = source.guess(context, node := node.child(token))
+        found = source.candidates(context, node := node.child(token))
     return {chr(token): confidence for token, confidence in found.items()}
 
 

@@ -15,20 +15,20 @@ def favouring(*tokens):
 
 
 def best(recycle, text):
-    found = recycle.guess(context_of(text), Node(text[-1]))
+    found = recycle.candidates(context_of(text), Node(text[-1]))
     return max(found, key=found.get, default=None)
 
 
 def test_it_learns_from_every_row_of_a_pass():
     recycle, root = Recycle(), Node(1)
-    recycle.learn(context_of([1]), [root, root.child(2), root.child(3)], favouring(11, 12, 13))
+    recycle.observe(context_of([1]), [root, root.child(2), root.child(3)], favouring(11, 12, 13))
     assert [best(recycle, [9, token]) for token in (1, 2, 3, 4)] == [11, 12, 13, None]
 
 
 def test_a_match_of_two_tokens_beats_a_later_one_of_one():
     recycle = Recycle()
-    recycle.learn(context_of([1, 5]), [Node(5)], favouring(11))
-    recycle.learn(context_of([2, 5]), [Node(5)], favouring(12))
+    recycle.observe(context_of([1, 5]), [Node(5)], favouring(11))
+    recycle.observe(context_of([2, 5]), [Node(5)], favouring(12))
     assert (best(recycle, [1, 5]), best(recycle, [3, 5])) == (11, 12)
 
 

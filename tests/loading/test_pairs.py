@@ -147,7 +147,7 @@ def test_a_missing_extra_is_named_with_its_install_command(checkpoint, monkeypat
     assert found.config
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ForedraftError, match=r"'mish'.*pip install 'foredraft\[torch\]'"):
-        Runtimes().plan(found, RuntimeOptions())
+        Runtimes().spec(found, RuntimeOptions())
 
 
 def test_loaded_models_serve_as_target_and_draft(target, llm):

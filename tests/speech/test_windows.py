@@ -28,22 +28,25 @@ class Scripted:
         tokenizer = SimpleNamespace(
             vocabulary={"<|endoftext|>": END, "<|notimestamps|>": OFF}, decode=self.decode
         )
-        checkpoint = SimpleNamespace(
+        self.checkpoint = SimpleNamespace(
             name="scripted",
             generation_config={},
             tokenizer=tokenizer,
             start_tokens=[START],
             extractor=SimpleNamespace(sampling_rate=RATE, n_samples=30 * RATE),
         )
-        self.models = SimpleNamespace(checkpoint=checkpoint)
 
     def decode(self, tokens):
         return "".join(f" {token}" for token in tokens if token < END)
 
-    def scores(self, prompt):
+    def logits_after(self, prompt):
         return np.zeros(ZERO)
 
-    def pieces(self, prompt, options):
+    def request(self, prompt, options):
+        return prompt, options
+
+    def stream(self, request):
+        prompt, options = request
         samples = prompt.source.samples
         self.windows.append(len(samples) / RATE)
         bursts = np.flatnonzero(np.diff(samples != 0, prepend=False, append=False)).reshape(-1, 2)

@@ -82,7 +82,7 @@ def error_of_the_rule(rule, sampling):
     return distance(exact_distribution(decode), target_distribution(sampling, 3))
 
 
-def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, pace=None):
+def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, length_rule=None):
     """Also the stats of every run."""
     runs = []
 
@@ -98,7 +98,7 @@ def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, pace=None):
         drafters = [[sources[name] for name in level] for level in levels]
         engine, drafter = (
             engine_for(FakeModel(TARGET, clock=clock)),
-            drafting(*drafters, gamma=gamma, vocabulary=4, pace=pace),
+            drafting(*drafters, gamma=gamma, vocabulary=4, length_rule=length_rule),
         )
         request = start(engine, PROMPT, 4, drafter, sampling=sampling, rule=rule)
         request.sampler.dice = dice
@@ -205,8 +205,8 @@ def test_the_engine_keeps_the_targets_distribution(rule, levels, gamma):
 
 @pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
 def test_an_exit_after_an_unlikely_guess_keeps_the_targets_distribution(rule):
-    pace = lambda: AdaptiveExit(least_guess=0.25)  # noqa: E731
-    error, runs = error_of_the_engine(rule, [["draft"]], "auto", pace=pace)
+    length_rule = lambda: AdaptiveExit(min_token_probability=0.25)  # noqa: E731
+    error, runs = error_of_the_engine(rule, [["draft"]], "auto", length_rule=length_rule)
     assert error < 1e-12
     # With nothing accepted, there is room for two guesses and then for one. Some runs exit early.
     assert {stats.drafted for stats in runs if not stats.accepted} == {2, 3}

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 @dataclass
 class LengthRule:
-    longest: int = 5
-    least_top: float = 0.0  # No guess is made where the draft's top probability is lower.
-    least_guess: float = 0.0  # A less probable guess is the last.
+    max_length: int = 5
+    min_top_probability: float = 0.0  # No guess is made where the draft's top probability is lower.
+    min_token_probability: float = 0.0  # A less probable guess is the last.
 
-    def hear(self, accepted: int, drafted: int) -> None:
+    def update(self, accepted: int, drafted: int) -> None:
         """The outcome of a step."""
 
 
@@ -17,14 +17,16 @@ class LengthRule:
 class AdaptiveExit(LengthRule):
     """Draft & Verify (Zhang et al. 2023) steers the threshold towards 90% of guesses accepted."""
 
-    longest: int = 12
-    least_guess: float = 0.6
+    max_length: int = 12
+    min_token_probability: float = 0.6
     _acceptance: float | None = None
 
-    def hear(self, accepted: int, drafted: int) -> None:
+    def update(self, accepted: int, drafted: int) -> None:
         if not drafted:
             return
         share = accepted / drafted
         self._acceptance = share if self._acceptance is None else (self._acceptance + share) / 2
-        change = 0.01 if self._acceptance < 0.9 else 0.0 if accepted == self.longest else -0.01
-        self.least_guess = 0.9 * self.least_guess + 0.1 * (self.least_guess + change)
+        change = 0.01 if self._acceptance < 0.9 else 0.0 if accepted == self.max_length else -0.01
+        self.min_token_probability = 0.9 * self.min_token_probability + 0.1 * (
+            self.min_token_probability + change
+        )

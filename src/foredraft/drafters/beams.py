@@ -97,7 +97,7 @@ class BeamDrafter:
             if node.offers:
                 self._odds.learn(_voiced(node), int(row.argmax()))
                 for source in self._free:
-                    source.learn(self._context, [node], row[None])
+                    source.observe(self._context, [node], row[None])
 
     def _best_level(
         self, beams: Beams, width: int, worth: float, budget: Budget, taken: int
@@ -162,7 +162,7 @@ class BeamDrafter:
         for each in reversed(unasked):
             for source in self._free:
                 each.hear(
-                    Candidates.of(source.name, source.trust, source.guess(self._context, each))
+                    Candidates.of(source.name, source.trust, source.candidates(self._context, each))
                 )
         return self._odds.chances(_voiced(node))
 

@@ -81,8 +81,8 @@ class ModelFreeDrafter(Protocol):
     trust: float
     lasting: bool  # Whether it can go on into the next turn of a conversation.
 
-    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
+    def candidates(self, context: DraftContext, node: Node) -> dict[int, float]:
         """Next tokens and its confidence in each. Parents are asked before their children."""
 
-    def learn(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
+    def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         """See the target's logits for the nodes of a pass, root first."""

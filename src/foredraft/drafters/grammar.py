@@ -13,9 +13,9 @@ class GrammarDrafter:
     def __init__(self, grammar: DraftConstraint) -> None:
         self._grammar = grammar
 
-    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
+    def candidates(self, context: DraftContext, node: Node) -> dict[int, float]:
         token = self._grammar.forced([*context.text, *node.branch()])
         return {} if token is None else {token: 0.99}
 
-    def learn(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
+    def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         """It needs only the text."""

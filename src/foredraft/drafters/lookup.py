@@ -25,7 +25,7 @@ class Lookup:
         self._matches: dict[Node, SuffixMatch] = {}
         self._followed = 0  # Tokens of the text.
 
-    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
+    def candidates(self, context: DraftContext, node: Node) -> dict[int, float]:
         if node.parent is None:
             self._matches = {}
             match = self._match_text(context)
@@ -36,7 +36,7 @@ class Lookup:
         odds = 0.2 * min(match.length, 64) ** 1.25
         return {token: odds / (1 + odds) / len(tokens) for token in tokens}
 
-    def learn(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
+    def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         """It needs only the text."""
 
     def _match_text(self, context: DraftContext) -> SuffixMatch:
@@ -60,8 +60,8 @@ class _Elsewhere(Lookup):
         self._followed = len(context.text)
         return self._match
 
-    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
-        return {token: c for token, c in super().guess(context, node).items() if token >= 0}
+    def candidates(self, context: DraftContext, node: Node) -> dict[int, float]:
+        return {token: c for token, c in super().candidates(context, node).items() if token >= 0}
 
     def _follow(self, tokens: Sequence[int]) -> None:
         for token in tokens:

@@ -21,7 +21,7 @@ class Recycle:
     def __init__(self) -> None:
         self._successors: dict[int | tuple[int, int], tuple[list[int], list[float]]] = {}
 
-    def guess(self, context: DraftContext, node: Node) -> dict[int, float]:
+    def candidates(self, context: DraftContext, node: Node) -> dict[int, float]:
         known, kept = self._successors.get(_pair(context, node)), _AFTER_TWO
         if known is None:
             known, kept = self._successors.get(node.token), _AFTER_ONE
@@ -38,7 +38,7 @@ class Recycle:
             total = sum(weights) + rest + 1e-30
         return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
 
-    def learn(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
+    def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         if len(self._successors) > _MOST_ENTRIES:
             self._successors.clear()
         # Likelier nodes come first, and have the last word.

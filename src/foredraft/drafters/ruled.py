@@ -10,15 +10,25 @@ from foredraft.drafters.model import DrafterSet
 
 class RuleDrafter(ChainDrafter):
     def __init__(
-        self, drafters: DrafterSet, context: DraftContext, policy: DraftPolicy, pace: LengthRule
+        self,
+        drafters: DrafterSet,
+        context: DraftContext,
+        policy: DraftPolicy,
+        length_rule: LengthRule,
     ) -> None:
-        super().__init__(drafters, context, policy, pace.longest)
-        self._pace = pace
+        super().__init__(drafters, context, policy, length_rule.max_length)
+        self._length_rule = length_rule
 
     def propose(self, budget: Budget) -> Draft:
-        (model,), sampler, pace = self._drafters.models, self._context.sampler, self._pace
+        (model,), sampler, length_rule = (
+            self._drafters.models,
+            self._context.sampler,
+            self._length_rule,
+        )
         self._nodes, self._sampled, guesses = [node := self._root()], {}, []
-        while node.depth < min(budget.depth, pace.longest) and not self._context.ends_at(node):
+        while node.depth < min(budget.depth, length_rule.max_length) and not self._context.ends_at(
+            node
+        ):
             if model.can_score(node):
                 self._consult(model, node, budget)
             if model.name not in node.offers:  # Its context is full.
@@ -26,16 +36,16 @@ class RuleDrafter(ChainDrafter):
             self._ranked(node)  # The free sources must see every node.
             logits, branch = model.logits(node), node.branch()
             confidences = sampler.confidences(logits, branch)
-            if not confidences.max() >= pace.least_top:
+            if not confidences.max() >= length_rule.min_top_probability:
                 break
             q = None if self._context.coupled or sampler.greedy else model.distribution(node)
             token = sampler.draw(logits, branch) if q is None else sampler.dice.pick(q)
             guesses.append(Guess(token, node.depth - 1, model.name, q))
             self._nodes.append(node := node.child(token))
-            if confidences[token] < pace.least_guess:
+            if confidences[token] < length_rule.min_token_probability:
                 break
         return Draft(guesses)
 
     def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
-        self._pace.hear(len(verdict.path), len(draft.guesses))
+        self._length_rule.update(len(verdict.path), len(draft.guesses))
         super().observe(draft, verdict, logits)

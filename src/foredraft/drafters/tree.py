@@ -106,7 +106,7 @@ class TreeDrafter:
             self._learn(node, token)
         for source in self._members.free:
             with self._timing(source.name):
-                source.learn(self._context, nodes, logits)
+                source.observe(self._context, nodes, logits)
         if self._members.models:
             last = verdict.path[-1] + 1 if verdict.path else 0
             favoured = came + top_k(logits[last : last + 1], 2)[0][0]
@@ -190,7 +190,7 @@ class TreeDrafter:
             for source in self._members.free:
                 if source.name not in node.offers:
                     with self._timing(source.name):
-                        guesses = source.guess(self._context, node)
+                        guesses = source.candidates(self._context, node)
                         node.hear(Candidates.of(source.name, source.trust, guesses))
             node.ranked = self._pool(node.offers.values())
         return node.ranked

@@ -81,7 +81,7 @@ class BeamSearch:
             fresh = [node for node in level.beams if node not in self._logits]
             self._nodes += fresh
             self._guessed |= dict.fromkeys(fresh, level.drafter)
-            self.answer.counter.guessed(level.drafter, len(fresh), 0)
+            self.answer.counter.count_drafted(level.drafter, len(fresh), 0)
         return self._branches.segments(self._nodes)
 
     def settle(self, logits: Logits, clock: Callable[[], float]) -> int:
@@ -97,9 +97,9 @@ class BeamSearch:
             self._advance()
             for node in self._running.keys() & self._guessed.keys():
                 self._credited[node] = self._guessed.pop(node)
-                counter.guessed(self._credited[node], 0, 1)
+                counter.count_drafted(self._credited[node], 0, 1)
             if self._steps < len(self._levels) and self._running:
-                counter.tried(self._steps, self._running.keys() <= self._logits.keys())
+                counter.count_verified(self._steps, self._running.keys() <= self._logits.keys())
             self._steps += 1
         steps, self._steps = self._steps, 0
         counter.step(clock())

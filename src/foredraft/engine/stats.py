@@ -33,11 +33,11 @@ class StatsCounter:
         self._last_token = now
         self._steps += 1
 
-    def guessed(self, drafter: str, drafted: int, accepted: int) -> None:
+    def count_drafted(self, drafter: str, drafted: int, accepted: int) -> None:
         self._drafted[drafter] += drafted
         self._accepted[drafter] += accepted
 
-    def tried(self, depth: int, accepted: bool) -> None:
+    def count_verified(self, depth: int, accepted: bool) -> None:
         self._tried_at[depth] += 1
         self._accepted_at[depth] += accepted
 
@@ -46,11 +46,11 @@ class StatsCounter:
         self.step(now)
         path = verdict.path[:emitted]
         for node, (guess, depth) in enumerate(zip(draft.guesses, draft.depths(), strict=True)):
-            self.guessed(guess.drafter, depth <= emitted or not last, node in path)
+            self.count_drafted(guess.drafter, depth <= emitted or not last, node in path)
         parents = {guess.parent for guess in draft.guesses}
         for depth, node in enumerate([ROOT, *path][:emitted]):
             if node in parents:
-                self.tried(depth, depth < len(path))
+                self.count_verified(depth, depth < len(path))
 
     def stats(self, seconds: Mapping[str, float], tokens: Sequence[int]) -> Stats:
         drafted, accepted = self._drafted.total(), self._accepted.total()

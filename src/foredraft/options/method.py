@@ -81,7 +81,7 @@ class Method:
                 "A lossy rule mixes the target with one draft model, but draft names several. Keep "
                 "one, and give a cheaper one as subdraft."
             )
-        if hasattr(self.verifier(), "pace") and not models and self.draft != ("none",):
+        if hasattr(self.verifier(), "length_rule") and not models and self.draft != ("none",):
             raise InputError(
                 f"The rule {self.verify} needs a draft model's probabilities, and this draft has "
                 "none. Set draft to a model or to self:int4, or use lenient or threshold."

@@ -123,11 +123,11 @@ def drafter_for(
     if not drafters.free and not drafters.models:
         return None
     if method.lossy:
-        pace: LengthRule = getattr(method.verifier(), "pace", LengthRule)()
-        pace.longest = gamma or pace.longest
+        length_rule: LengthRule = getattr(method.verifier(), "length_rule", LengthRule)()
+        length_rule.max_length = gamma or length_rule.max_length
         if drafters.models:
-            return RuleDrafter(drafters, context, policy, pace)
-        return ChainDrafter(drafters, context, policy, pace.longest)
+            return RuleDrafter(drafters, context, policy, length_rule)
+        return ChainDrafter(drafters, context, policy, length_rule.max_length)
     if not (gamma or drafters.free or drafters.models[1:]) and is_skipping(drafters.models[0].name):
         return RuleDrafter(drafters, context, policy, AdaptiveExit())
     shapes = {target.shape, *(source.model.shape for source in drafters.members().models)}

@@ -24,6 +24,7 @@ class TokenizedPrompt:
     # What ends a chat's turn, beside what the model's config names.
     end_tokens: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    likely_tokens: Sequence[int] = ()  # For the draft vocabulary: not in the prompt, but expected.
 
     @property
     def size(self) -> int:

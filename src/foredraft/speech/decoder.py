@@ -72,7 +72,9 @@ class WhisperDecoder:
         prompt = dialect.prompt(language, self._translate, timed)
         begun = [timestamps.zero, *lead] if lead else []
         rules = (timestamps.rule(len(prompt)),) if timed else ()
-        encoded = TokenizedPrompt([*prompt, *begun], source=source, constraints=rules)
+        encoded = TokenizedPrompt(
+            [*prompt, *begun], source=source, constraints=rules, likely_tokens=timestamps.tokens
+        )
         pieces = list(self._runner.stream(self._runner.request(encoded, options)))
         result = pieces[-1].result
         assert result is not None

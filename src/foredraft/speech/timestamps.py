@@ -10,6 +10,7 @@ from foredraft.core.draft import Logits
 from foredraft.core.scores import on_host
 
 TICK = 0.02  # Seconds from one timestamp token to the next.
+_TIMES = 1501  # From 0 to 30 seconds.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Timestamps:
     @property
     def zero(self) -> int:
         return self.off + 1
+
+    @property
+    def tokens(self) -> range:
+        """All but the words."""
+        return range(self.end_token, self.zero + _TIMES)
 
     def rule(self, prompt_length: int) -> Constraint:
         zero = self.zero

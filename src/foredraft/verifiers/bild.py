@@ -16,9 +16,9 @@ class BigLittle:
     fallback: float = 0.6
     rollback: float = 2.0
 
-    def pace(self) -> LengthRule:
+    def length_rule(self) -> LengthRule:
         """The small model writes for as long as it is confident."""
-        return LengthRule(longest=10, least_top=self.fallback)
+        return LengthRule(max_length=10, min_top_probability=self.fallback)
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         """Roll back to the first token whose −ln p exceeds the threshold, and replace it."""

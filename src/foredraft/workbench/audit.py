@@ -132,7 +132,7 @@ class Audit:
         for position, (token, logits) in enumerate(zip(tokens, reader.logits(tokens), strict=True)):
             p = sampler.distribution(logits, ())
             suspects = {"those that lookup guesses": np.zeros(len(p), bool)}
-            guesses = list(lookup.guess(context, Node(sampler.text[-1])))
+            guesses = list(lookup.candidates(context, Node(sampler.text[-1])))
             suspects["those that lookup guesses"][guesses[:1]] = True
             for name, rows in drafts.items():
                 suspects[f"those that {name} overrates"] = _overrated(sampler, next(rows, None), p)

@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.core.contracts import TOKEN_GROUP, Cache, Model, chain, shared_prefix
+from foredraft.core.contracts import Cache, Model, chain, shared_prefix
 from foredraft.core.draft import Logits
 from foredraft.core.scores import on_host
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.drafters.context import DraftContext, Node
-from foredraft.drafters.model import _FREQUENT_TOKENS
+from foredraft.drafters.vocabulary import DraftVocabulary
 from foredraft.engine.detokenizer import Detokenizer
 from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.subject import Subject
@@ -69,11 +69,8 @@ class Answer:
 
     def groups(self, model: Model, length: int) -> list[int]:
         """What a draft's trimmed head scores after this much of the text."""
-        if model.vocabulary <= _FREQUENT_TOKENS:
-            return []
-        seen = [*self.text[:length], *(self.prompt.source.tokens if self.prompt.source else ())]
-        groups = {token // TOKEN_GROUP for token in seen if token < model.vocabulary}
-        return sorted(groups.union(range(_FREQUENT_TOKENS // TOKEN_GROUP)))
+        source = self.prompt.source.tokens if self.prompt.source else ()
+        return DraftVocabulary(model.vocabulary, [*self.text[:length], *source]).groups
 
     def model_track(self, name: str) -> tuple[Track, Cache]:
         """And the draft's cache, which holds the text."""
@@ -119,10 +116,10 @@ class _Free:
     def guess(self, context: DraftContext, logits: Logits) -> None:
         started = time.perf_counter()
         node = root = Node(context.text[-1])
-        while node.depth < MAX_GAMMA and (guesses := self._source.guess(context, node)):
+        while node.depth < MAX_GAMMA and (guesses := self._source.candidates(context, node)):
             node = node.child(max(guesses, key=lambda token: (guesses[token], token)))
         self.chains.append(node.branch())
-        self._source.learn(context, [root], logits)
+        self._source.observe(context, [root], logits)
         root.dissolve()
         self.seconds += time.perf_counter() - started
 
