@@ -35,8 +35,8 @@ class Clock:
 
 
 def roofline(seconds, knee):
-    """The cost of a pass whose first `knee` rows hide behind one read of the weights."""
-    return lambda rows: seconds * (max(1, rows / knee) + 0.005 * (rows - 1))
+    """The cost of a pass whose first `knee` tokens hide behind one read of the weights."""
+    return lambda tokens: seconds * (max(1, tokens / knee) + 0.005 * (tokens - 1))
 
 
 class FakeCache:
@@ -81,7 +81,7 @@ class FakeModel:
         self.cost = cost or roofline(0.1, 8)
         self.vocabulary = len(logits([0]))
         self.weight_bytes = int(self.cost(1) * 2e10)
-        self.passes = []  # The rows of each.
+        self.passes = []  # The tokens of each.
 
     def open(self, source=None):
         return FakeCache()
@@ -136,10 +136,16 @@ def chain_of(tokens, drafter="script"):
 class Scripted:
     """A drafter that proposes `script(text)`, whatever the budget."""
 
+    readers = ()
+
     def __init__(self, script, text):
         self.seconds, self._script, self._text = {}, script, text
 
+    def prepare(self):
+        return True
+
     def propose(self, budget):
+        yield from ()
         return self._script(self._text)
 
     def observe(self, draft, verdict, logits):
@@ -151,7 +157,7 @@ def scripted(script):
 
 
 def knowing(text, gamma, right=None, vocabulary=257):
-    """Chains of `gamma` guesses at the text, of which only the one at index `right` is wrong."""
+    """Chains of `gamma` tokens of the text, of which only the one at index `right` is wrong."""
 
     def script(so_far):
         tokens = [*text[len(so_far) :], *[0] * gamma][:gamma]
@@ -161,7 +167,7 @@ def knowing(text, gamma, right=None, vocabulary=257):
 
 
 def drafting(*levels, gamma="auto", vocabulary=None, length_rule=None):
-    """The real drafter. A level lists classes of free sources, and (name, model) pairs."""
+    """The real drafter. A level lists model-free drafters, and (name, model) pairs."""
 
     def make(context, policy):
         drafters = DrafterSet()
@@ -171,15 +177,15 @@ def drafting(*levels, gamma="auto", vocabulary=None, length_rule=None):
                     name=name,
                     model=model,
                     cache=model.open(),
-                    record=policy.record_of(name, model.cost(1) / 0.1),
+                    estimates=policy.estimates(name, model.cost(1) / 0.1),
                     context=context,
-                    clock=policy.clock,
+                    policy=policy,
                     vocabulary=vocabulary or model.vocabulary,
                     subdraft=drafters,
                 )
                 for name, model in (each for each in level if isinstance(each, tuple))
             ]
-            drafters = DrafterSet([source() for source in level if callable(source)], models)
+            drafters = DrafterSet([make() for make in level if callable(make)], models)
         if length_rule:
             return RuleDrafter(drafters, context, policy, length_rule())
         if gamma == "auto" and context.coupled:

@@ -1,4 +1,4 @@
-"""The contracts for drafters, rules and models of your own. See docs/extending.md."""
+"""The contracts for drafters, verification rules and models of your own. See docs/extending.md."""
 
 from foredraft.api.decode import decode
 from foredraft.core.contracts import Cache, Drafter, Model, Segment, Verifier

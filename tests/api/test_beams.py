@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft import LLM, ForedraftError
+from foredraft.control.estimates import MovingRatio
 from foredraft.drafters.beams import BeamDrafter, Level
 
 
@@ -69,7 +70,7 @@ def test_the_torch_runtime_searches_alike_with_or_without_trees(checkpoint, kind
 @pytest.mark.parametrize("gamma", ["auto", 1, 3])
 @pytest.mark.parametrize("draft", ["auto", "itself", "stranger", "self:int8", "self:skip"])
 @pytest.mark.parametrize("kind", ["llama", "bart"])
-def test_guesses_never_change_the_search(checkpoint, kind, draft, gamma):
+def test_drafts_never_change_the_search(checkpoint, kind, draft, gamma):
     llm, _ = pair(folder := checkpoint(kind))
     name = {"itself": folder, "stranger": checkpoint(kind, seed=1)}.get(draft, draft)
     options = {"max_tokens": 40, "min_tokens": 40, "beams": 3, "logprobs": 1}
@@ -87,14 +88,14 @@ def test_guesses_never_change_the_search(checkpoint, kind, draft, gamma):
 def test_any_mix_of_drafters_by_level_leaves_the_search_alone(checkpoint, monkeypatch, draft, seed):
     dice = random.Random(seed)
 
-    def any_level(self, beams, width, worth, budget, taken):
+    def any_level(self, beams, width, tokens, budget, taken):
         if dice.random() < 0.2:
             return None
         if dice.random() < 0.7:
-            return self._free_level(beams, width)
-        self._score(self._model, beams)
-        guessed = self._next(beams, self._opinions.__getitem__, width + 1)
-        return Level("model", beams, guessed, self._policy.standing("", 1))
+            return self._model_free_level(beams, width)
+        yield from self._score(self._model, beams)
+        drafted = self._next(beams, self._scored.__getitem__, width + 1)
+        return Level("model", beams, drafted, MovingRatio(1, 1, 1))
 
     llm, _ = pair(checkpoint())
     options = {"max_tokens": 80, "beams": 2, "logit_bias": dict.fromkeys(range(4), 30)}
@@ -106,7 +107,7 @@ def test_any_mix_of_drafters_by_level_leaves_the_search_alone(checkpoint, monkey
     assert result.stats.accepted
 
 
-def test_beams_share_one_cache_and_read_the_prompt_once(llm, passes):
+def test_beams_share_one_cache_and_prefill_once(llm, passes):
     llm.reset()
     llm.generate(list(range(100)), max_tokens=30, beams=4, draft="none")
     assert [len(segment.tokens) for _, (segment,) in passes] == [100, *[4] * 29]

@@ -115,7 +115,7 @@ def test_interleaved_and_abandoned_streams_do_not_harm_each_other(llm):
 def test_abandoned_streams_free_their_caches(llm, passes):
     streams = [llm.stream(prompt, draft="self:int8", gamma=2) for prompt in PROMPTS[:4]]
     assert all(next(stream) and next(stream) for stream in streams)
-    caches = weakref.WeakSet(segments[0].cache for _, segments in passes)
+    caches = weakref.WeakSet(each.cache for _, segments in passes for each in segments)
     passes.clear()
     assert len(caches) == 4
     streams.clear()
@@ -168,7 +168,7 @@ def test_a_chat_reuses_its_prefix_when_the_reader_stops_at_the_result(llm):
 
 @pytest.mark.parametrize("earlier", [[1, 2, 3], [1, 2, 3, 4], [9, 2, 3]], ids=str)
 def test_drafters_remember_nothing_of_an_unrelated_request(llm, earlier):
-    # No token comes twice, so a drafter that starts afresh has nothing to guess from.
+    # No token comes twice, so a drafter that starts afresh has nothing to draft from.
     options = {"draft": ["lookup", "recycle"], "gamma": 3, "repetition_penalty": 100}
     llm.generate(earlier, max_tokens=60, **options)
     assert llm.generate([1, 2, 3], max_tokens=30, **options).stats.drafted == 0

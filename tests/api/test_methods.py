@@ -46,7 +46,7 @@ def test_skipping_drafts_from_the_targets_own_weights(checkpoint, skip_file, kin
     assert (whole.token_ids, whole.stats.steps) == (plain.token_ids, 5)
 
 
-def test_on_a_real_model_the_usual_set_guesses_better_than_as_many_late_layers(skip_file):
+def test_on_a_real_model_the_usual_set_drafts_better_than_as_many_late_layers(skip_file):
     llm = LLM(name := "HuggingFaceTB/SmolLM2-135M-Instruct", draft="self:skip")
     models = runner_of(llm).models
     assert models.drafts["self:skip"].weight_bytes < 0.87 * models.target.weight_bytes
@@ -134,11 +134,11 @@ def test_a_request_without_meaning_is_refused(target, options, message):
 @pytest.fixture
 def patient(monkeypatch):
     """The target's pass lasts until the draft has worked all the way ahead."""
-    work_ahead = DraftModel.work_ahead
+    draft_ahead = DraftModel.draft_ahead
     monkeypatch.setattr(
         DraftModel,
-        "work_ahead",
-        lambda self, node, done: work_ahead(self, node, threading.Event()),
+        "draft_ahead",
+        lambda self, node, done: draft_ahead(self, node, threading.Event()),
     )
 
 
@@ -192,7 +192,7 @@ def test_overlap_leaves_no_thread_behind(target, llm, monkeypatch, fault):
         else:
             model = runner_of(overlapped).target
             patch.setattr(
-                *((DraftModel, "work_ahead") if fault == "draft" else (model, "forward")), fail
+                *((DraftModel, "draft_ahead") if fault == "draft" else (model, "forward")), fail
             )
             with pytest.raises(error):
                 list(stream)

@@ -61,7 +61,7 @@ def test_log_probabilities_are_the_targets_one_for_each_token(llm, oracle):
 
 @settings(max_examples=12)
 @given(st.integers(0, 999), st.sampled_from([{}, GUESSING, {"draft": "lookup", "gamma": 9}]))
-def test_a_schema_gives_compact_json_whoever_guesses(llm, seed, method):
+def test_a_schema_gives_compact_json_with_any_drafter(llm, seed, method):
     options = {"response_format": SCHEMA, "temperature": 1, "seed": seed}
     plain, result = (
         llm.generate([1], draft="none", **options),
@@ -90,7 +90,7 @@ def test_a_schema_starts_after_a_forced_first_token(checkpoint):
     assert texts == ["1", "2"]
 
 
-def test_forced_tokens_are_free_guesses(llm):
+def test_forced_tokens_are_drafted_without_a_model(llm):
     stats = llm.generate([1], response_format=SCHEMA, draft="lookup", gamma=16).stats
     forced = stats.drafters["grammar"]
     assert forced.accepted > 25
@@ -138,7 +138,7 @@ def test_a_bad_option_is_named(llm, options, message):
 
 
 @pytest.mark.parametrize("draft", ["none", "auto", "self:int8"])
-def test_a_prediction_is_always_tried_and_counted_whoever_else_guesses(llm, draft):
+def test_a_prediction_is_always_tried_and_counted_beside_any_drafter(llm, draft):
     options = {"max_tokens": 40, "logit_bias": dict.fromkeys(range(64, 90), 30)}
     text = llm.generate([1], **options).text
     stats = llm.generate([1], prediction=text + "?!", draft=draft, **options).stats

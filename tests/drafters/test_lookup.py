@@ -5,32 +5,32 @@ from foredraft.drafters.context import DraftContext, Node
 from foredraft.drafters.lookup import Lookup, PredictionLookup
 
 
-def guesses(source, text, branch=b""):
+def proposals(drafter, text, branch=b""):
     context, node = DraftContext(Sampler(GREEDY, list(text), 256), coupled=True), Node(text[-1])
-    found = source.candidates(context, node)
+    found = drafter.candidates(context, node)
     for token in branch:
-        found = source.candidates(context, node := node.child(token))
+        found = drafter.candidates(context, node := node.child(token))
     return {chr(token): confidence for token, confidence in found.items()}
 
 
 def test_lookup_continues_the_longest_match():
-    assert set(guesses(Lookup(), b"abcX bcY cZ abc")) == {"X"}
-    assert guesses(Lookup(), b"abc") == {}
+    assert set(proposals(Lookup(), b"abcX bcY cZ abc")) == {"X"}
+    assert proposals(Lookup(), b"abc") == {}
 
 
 def test_lookup_offers_each_continuation_of_an_ambiguous_match():
-    found = guesses(Lookup(), b"1abX2abY3ab")
+    found = proposals(Lookup(), b"1abX2abY3ab")
     assert set(found) == {"X", "Y"}
     assert sum(found.values()) < 1
 
 
-def test_lookup_follows_a_branch_whoever_guessed_it():
-    assert set(guesses(Lookup(), b"abcd xyz ab", b"c")) == {"d"}
-    assert set(guesses(Lookup(), b"abcd xyz ab", b"xy")) == {"z"}
+def test_lookup_follows_a_branch_whichever_drafter_proposed_it():
+    assert set(proposals(Lookup(), b"abcd xyz ab", b"c")) == {"d"}
+    assert set(proposals(Lookup(), b"abcd xyz ab", b"xy")) == {"z"}
 
 
 def test_lookup_is_surer_of_a_longer_match():
-    assert guesses(Lookup(), b"abcdefX abcdef")["X"] > guesses(Lookup(), b"abcdefX f")["X"]
+    assert proposals(Lookup(), b"abcdefX abcdef")["X"] > proposals(Lookup(), b"abcdefX f")["X"]
 
 
 def test_lookup_copies_from_the_output_too():
@@ -41,8 +41,8 @@ def test_lookup_copies_from_the_output_too():
 
 
 def test_a_prediction_is_followed_from_its_start_whatever_the_prompt():
-    assert set(guesses(PredictionLookup(b"hello", 3), b"hel")) == {"h"}
-    assert set(guesses(PredictionLookup(b"hello", 1), b">he", b"ll")) == {"o"}
+    assert set(proposals(PredictionLookup(b"hello", 3), b"hel")) == {"h"}
+    assert set(proposals(PredictionLookup(b"hello", 1), b">he", b"ll")) == {"o"}
 
 
 def test_a_prediction_is_found_again_after_an_edit():
@@ -54,4 +54,4 @@ def test_a_prediction_is_found_again_after_an_edit():
 
 
 def test_a_prediction_that_has_run_out_offers_nothing():
-    assert guesses(PredictionLookup(b"abc", 1), b">abc") == {}
+    assert proposals(PredictionLookup(b"abc", 1), b">abc") == {}

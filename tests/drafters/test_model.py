@@ -23,7 +23,7 @@ def pair(draft_logits=LOGITS, **options):
 @pytest.mark.parametrize("prompt", [PROMPT, PROMPT * 200], ids=["short", "long"])
 @pytest.mark.parametrize("rule", [rule() for rule in RULES.values() if rule.exact], ids=str)
 @pytest.mark.parametrize("sampling", [Sampling(), SEEDED], ids=["greedy", "seeded"])
-def test_a_copy_of_the_target_is_always_right_and_reads_each_token_once(sampling, rule, prompt):
+def test_a_copy_of_the_target_is_always_right_and_computes_each_token_once(sampling, rule, prompt):
     target, draft = pair()
     drafter = drafting([("draft", draft)], gamma=4)
     stats = generate(target, prompt, 41, drafter, sampling=sampling, rule=rule).stats
@@ -49,7 +49,7 @@ def test_generation_goes_on_past_the_drafts_context(context, gamma):
     assert (result.stats.accepted > 0) == (context > len(PROMPT))
 
 
-def test_a_drafts_padding_tokens_are_never_guessed():
+def test_a_drafts_padding_tokens_are_never_drafted():
     target, draft = pair(lambda text: np.append(LOGITS(text), np.float32([99, 99])))
     stats = generate(target, PROMPT, 21, drafting([("draft", draft)], gamma=4, vocabulary=12)).stats
     assert stats.accepted == stats.drafted == 16
@@ -70,13 +70,15 @@ def test_a_damaged_draft_cannot_spoil_the_answer(damage, gamma):
     st.sampled_from(["auto", 1, 5]),
     st.sampled_from([Sampling(), SEEDED]),
 )
-def test_any_team_gives_the_tokens_of_plain_decoding(models, free, nested, gamma, sampling):
+def test_any_set_of_drafters_gives_the_tokens_of_plain_decoding(
+    models, model_free, nested, gamma, sampling
+):
     clock, drafts = Clock(), []
     for i, (blur, context) in enumerate(models):
         noise = hashed(12, seed=i + 1, spread=blur)
         logits = lambda text, noise=noise: LOGITS(text) + noise(text)  # noqa: E731
         drafts.append((f"draft {i}", FakeModel(logits, context, clock, roofline(0.02 / 5**i, 8))))
     levels = [[draft] for draft in drafts] if nested else [drafts]
-    drafter = drafting(*levels[:-1], levels[-1] + free, gamma=gamma)
+    drafter = drafting(*levels[:-1], levels[-1] + model_free, gamma=gamma)
     result = generate(FakeModel(LOGITS, clock=clock), PROMPT, 30, drafter, sampling=sampling)
     assert result.token_ids == plain(LOGITS, PROMPT, 30, sampling)

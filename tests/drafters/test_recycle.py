@@ -32,7 +32,7 @@ def test_a_match_of_two_tokens_beats_a_later_one_of_one():
     assert (best(recycle, [1, 5]), best(recycle, [3, 5])) == (11, 12)
 
 
-def test_it_guesses_the_draws_of_a_target_that_it_has_learnt():
+def test_it_drafts_the_draws_of_a_target_that_it_has_learnt():
     # Four equally likely successors: without the target's noise, a quarter would be right.
     table = favouring(*range(4)).sum(axis=0)
     model = FakeModel(lambda text: np.roll(table, text[-1] % 3))

@@ -82,7 +82,7 @@ def test_any_trees_give_the_tokens_of_plain_decoding(drafts, count, seed):
 
 
 @pytest.mark.parametrize("lead", [0, 1])
-def test_a_guess_does_not_win_a_tie_or_a_near_tie(lead):
+def test_a_draft_token_does_not_win_a_tie_or_a_near_tie(lead):
     row = np.float32([0, 1, np.nextafter(np.float32(1), np.float32(1 + lead))])
     drafter = scripted(lambda text: chain_of([2 - lead] * 3))
     assert generate(FakeModel(lambda text: row), PROMPT, 9, drafter).token_ids == [1 + lead] * 9
@@ -102,7 +102,7 @@ def test_requests_that_share_passes_keep_their_own_tokens():
 
 
 @pytest.mark.parametrize("length", [PREFILL_CHUNK, PREFILL_CHUNK + 1, 3 * PREFILL_CHUNK - 1])
-def test_a_long_prompt_is_read_once_in_bounded_passes(length):
+def test_a_long_prompt_is_prefilled_once_in_bounded_passes(length):
     model, prompt = FakeModel(LOGITS), [i % 16 for i in range(length)]
     result = generate(model, prompt, 3)
     assert (result.token_ids, result.stats.steps) == (plain(LOGITS, prompt, 3), 3)

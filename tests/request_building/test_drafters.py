@@ -131,7 +131,9 @@ def test_a_draft_with_a_shorter_context_bows_out(llm, checkpoint, context):
         ({"draft": ["none", "lookup"]}, "both none and a drafter"),
     ],
 )
-def test_a_team_that_makes_no_sense_is_refused_before_any_loading(llm, tmp_path, options, message):
+def test_a_set_of_drafters_that_makes_no_sense_is_refused_before_any_loading(
+    llm, tmp_path, options, message
+):
     with pytest.raises(ForedraftError, match=message):
         tokens(llm, **options)
     with pytest.raises(ForedraftError, match=message):

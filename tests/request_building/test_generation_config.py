@@ -1,4 +1,4 @@
-"""Whatever a generation config says, and whoever guesses, the tokens are those of transformers."""
+"""Whatever a generation config says, and with any drafter, the tokens are those of transformers."""
 
 import json
 import shutil

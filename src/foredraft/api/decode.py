@@ -57,23 +57,23 @@ def decode(
         min(len(text) + max_tokens, model.context),
         exact=verifier.exact or drafter is None,
     )
-    request = TokenSequence(sampler, model.open(), drafter, verifier, answer)
+    sequence = TokenSequence(sampler, model.open(), drafter, verifier, answer)
     while answer.result is None:
-        engine.step([request])
+        engine.step([sequence])
     return answer.result
 
 
 def _drafters(method: Method, context: DraftContext, engine: Engine) -> DrafterSet:
-    free, models = [], []
+    model_free, models = [], []
     for number, each in enumerate(method.draft, start=1):
         if isinstance(each, Model):
             name = f"{type(each).__name__} {number}"
             models.append(draft_model(name, each, each.open(), context, engine, trimmed=False))
         elif isinstance(each, str) and each in MODEL_FREE_DRAFTERS:
-            free.append(MODEL_FREE_DRAFTERS[each]())
+            model_free.append(MODEL_FREE_DRAFTERS[each]())
         elif each != "none":
             raise InputError(
                 f"decode cannot draft with {shown(each)}. Use none, lookup, recycle, a Model or a "
                 "drafter of your own."
             )
-    return DrafterSet(() if method.lossy and models else free, models)
+    return DrafterSet(() if method.lossy and models else model_free, models)

@@ -1,4 +1,4 @@
-"""The front door."""
+"""`LLM`, the public class that loads a model and generates with it."""
 
 import copy
 import os
@@ -72,18 +72,20 @@ class LLM:
         }
         given |= {"lenience": lenience, "threshold": threshold, "threshold_of": threshold_of}
         method = Method().updated(checked(given | {"fallback": fallback, "rollback": rollback}))
-        sharing = BatchOptions(
+        batching = BatchOptions(
             number("max_batch", max_batch),
             None
             if prefix_cache_mb is None
             else int(1e6 * number("prefix_cache_mb", prefix_cache_mb)),
             flag("share_drafts", share_drafts),
         )
-        setup = RuntimeOptions(runtime, weights, device, dtype, device_map).check()
-        draft_setup = RuntimeOptions(draft_runtime, device=draft_device).check("draft_")
+        target_options = RuntimeOptions(runtime, weights, device, dtype, device_map).check()
+        draft_options = RuntimeOptions(draft_runtime, device=draft_device).check("draft_")
         overlapping = None
         if flag("overlap", overlap):
-            apart = any(str(each.device or "cpu") != "cpu" for each in (setup, draft_setup))
+            apart = any(
+                str(each.device or "cpu") != "cpu" for each in (target_options, draft_options)
+            )
             threads, overlapping = _split_threads(threads, apart)
         runtimes = Runtimes(threads)
 
@@ -96,12 +98,18 @@ class LLM:
         defaults = GenerationConfig(checkpoint)
         self._vet(checkpoint, defaults)
         models = Models(
-            checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code, overlapping
+            checkpoint,
+            runtimes,
+            target_options,
+            draft_options,
+            progress,
+            trust_remote_code,
+            overlapping,
         )
         checkpoint.tokenizer  # noqa: B018  A missing one is found before the weights are read.
         target = models.load_target(models.vet(method))
-        encoder = PromptTokenizer(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
-        self._runner = Runner(models, method, defaults, sharing, encoder)
+        prompts = PromptTokenizer(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
+        self._runner = Runner(models, method, defaults, batching, prompts)
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -172,7 +180,7 @@ class LLM:
         return transcriber.result()
 
     def reset(self) -> None:
-        """Forget the texts of finished requests, and free their caches."""
+        """Forget the texts of finished requests, and free their KV caches."""
         self._runner.reset()
 
     def _vet(self, checkpoint: Checkpoint, defaults: GenerationConfig) -> None:

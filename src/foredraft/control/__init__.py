@@ -1,1 +1,1 @@
-"""Learns what passes cost and what guesses yield. It holds no text."""
+"""The drafting policy, and its estimates of pass times and acceptance. It holds no text."""

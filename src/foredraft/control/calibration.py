@@ -1,26 +1,26 @@
-"""Turns the drafters' opinions on one next token into calibrated chances.
+"""Turns the drafters' candidates for one next token into acceptance probabilities.
 
-The drafters are a product of experts. A token's score adds up, over the drafters that offer it, a
+The drafters are a product of experts. A token's score adds up, over the drafters that propose it, a
 line in the log-odds of that drafter's confidence; a softmax against "none of these" gives the
-chances. The lines are fitted by gradient descent on the tokens that really came.
+probabilities. The lines are fitted by gradient descent on the tokens that the target wrote.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-_STRANGER = -3.0  # The score of an offered token before any drafter's support.
-_OFFSET_RATE, _SLOPE_RATE = 0.08, 0.015
-_SUPPORT = 0.4  # What a second opinion counts for at first: drafters know much the same.
+from foredraft.control.tuning import Tuning
+
+_BASE_SCORE = -3.0  # Of a proposed token, before any drafter's support.
 
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
-    """One drafter's guesses at one next token."""
+    """One drafter's proposals for one next token."""
 
     drafter: str
-    trust: float  # The slope to start from. The most trusted offer leads; the others support it.
-    log_odds: Mapping[int, float]  # Of each token, against all that are not offered.
+    trust: float  # The slope to start from. The most trusted drafter leads; the others support it.
+    log_odds: Mapping[int, float]  # Of each token, against all that are not proposed.
 
     @classmethod
     def of(cls, drafter: str, trust: float, confidences: Mapping[int, float]) -> "Candidates":
@@ -40,35 +40,43 @@ class _Line:
     slope: float
 
 
+_Experts = list[tuple[Candidates, _Line]]
+
+
 class Calibrator:
-    def __init__(self) -> None:
-        self._lines: dict[tuple[str, str], _Line] = {}
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._lines: dict[tuple[str, str], _Line] = {}  # By a drafter and the one that leads.
 
-    def chances(self, offers: Sequence[Candidates]) -> dict[int, float]:
-        scores: dict[int, float] = {}
-        for offer, line in self._with_lines(offers):
-            offset, slope = line.offset, line.slope
-            for token, log_odds in offer.log_odds.items():
-                scores[token] = scores.get(token, _STRANGER) + offset + slope * log_odds
-        weights = {token: math.exp(min(score, 50)) for token, score in scores.items()}
-        total = 1 + sum(weights.values())
-        return {token: weight / total for token, weight in weights.items()}
+    def probabilities(self, proposals: Iterable[Candidates]) -> dict[int, float]:
+        return _softmax(self._experts(proposals))
 
-    def learn(self, offers: Sequence[Candidates], actual: int) -> None:
-        chances = self.chances(offers)
-        for offer, line in self._with_lines(offers):
-            for token, log_odds in offer.log_odds.items():
-                error = (token == actual) - chances[token]
-                line.offset += _OFFSET_RATE * error
-                line.slope += _SLOPE_RATE * error * log_odds
+    def update(self, proposals: Iterable[Candidates], actual: int) -> None:
+        probabilities = _softmax(experts := self._experts(proposals))
+        for candidates, line in experts:
+            for token, log_odds in candidates.log_odds.items():
+                error = (token == actual) - probabilities[token]
+                line.offset += self._tuning.offset_rate * error
+                line.slope += self._tuning.slope_rate * error * log_odds
 
-    def _with_lines(self, offers: Sequence[Candidates]) -> list[tuple[Candidates, _Line]]:
-        lead = max(offers, key=lambda offer: offer.trust, default=None)
-        pairs = []
-        for offer in offers:
-            assert lead is not None
-            if (line := self._lines.get(key := (offer.drafter, lead.drafter))) is None:
-                share = 1 if offer is lead else _SUPPORT
-                line = self._lines[key] = _Line(-_STRANGER * share, offer.trust * share)
-            pairs.append((offer, line))
-        return pairs
+    def _experts(self, proposals: Iterable[Candidates]) -> _Experts:
+        if not (proposals := [each for each in proposals if each.log_odds]):
+            return []
+        lead, experts = max(proposals, key=lambda each: each.trust), []
+        for each in proposals:
+            if (line := self._lines.get(key := (each.drafter, lead.drafter))) is None:
+                share = 1 if each is lead else self._tuning.support
+                line = self._lines[key] = _Line(-_BASE_SCORE * share, each.trust * share)
+            experts.append((each, line))
+        return experts
+
+
+def _softmax(experts: _Experts) -> dict[int, float]:
+    scores: dict[int, float] = {}
+    for candidates, line in experts:
+        offset, slope = line.offset, line.slope
+        for token, log_odds in candidates.log_odds.items():
+            scores[token] = scores.get(token, _BASE_SCORE) + offset + slope * log_odds
+    weights = {token: math.exp(min(score, 50)) for token, score in scores.items()}
+    total = 1 + sum(weights.values())
+    return {token: weight / total for token, weight in weights.items()}

@@ -1,76 +1,70 @@
-"""What a pass of n rows costs, here and now."""
+"""Learns how long a pass of n tokens takes, here and now."""
 
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
-MAX_GUESSES = 63
+from foredraft.control.tuning import Tuning
 
-# The logarithm of the cost is estimated at these sizes, and interpolated between them.
+# The logarithm of the time is estimated at these sizes, and interpolated between them.
 _SIZES = np.array([1, 2, 3, 4, 6, 8, 10, 12, 14, 17, 24, 32, 64, 256])
 _LOG_SIZES = np.log(_SIZES)
-# Before any measurement: one read of the weights hides the arithmetic of 1 to 24 rows.
+# The prior is a set of rooflines: one read of the weights hides the arithmetic of 1 to 24 tokens.
 _KNEES = np.array([1, 2, 3, 4, 6, 8, 8, 12, 12, 16, 24])[:, None]
 _CURVES = np.log1p((_SIZES / _KNEES) ** 4) / 4 + np.log1p(0.01 * np.minimum(_SIZES, 8))
 _CURVES -= _CURVES[:, :1]
-# Beyond what the knee explains, neighbouring sizes err together.
-_SHAPE = np.cov(_CURVES.T) + 0.15**2 * np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
+_NEARNESS = np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
 _NOISE_VARIANCE = 0.06**2
-_TOO_FAST = 0.3
-# Each pass, the machine's speed moves all sizes alike, and the shape much less.
-_DRIFT = 0.03**2 + 0.0005 * _SHAPE
-
-
-def _mixture(rows: int) -> list[float]:
-    return [float(np.interp(math.log(rows), _LOG_SIZES, unit)) for unit in np.eye(len(_SIZES))]
-
-
-_MIXTURES = np.array([_mixture(rows) for rows in range(1, _SIZES[-1] + 1)])  # [rows - 1, size]
-_SPANS = np.arange(MAX_GUESSES + 1) - np.arange(MAX_GUESSES)[:, None]  # [from, to]
-_PER_ROW = 1 / np.maximum(_SPANS, 1)
-_BACKWARDS = np.where(_SPANS > 0, 0, np.inf)
+_MIXTURES = np.array(  # [tokens - 1, size]
+    [
+        np.interp(np.log(np.arange(1, _SIZES[-1] + 1)), _LOG_SIZES, unit)
+        for unit in np.eye(len(_SIZES))
+    ]
+).T
 
 
 class CostCurve:
-    """A Kalman filter over pass times. It tells a slower machine from a dearer size, and a pass
+    """A Kalman filter over pass times. It tells a slower machine from a costlier size, and a pass
     of one size informs the sizes near it, so no calibration run is needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning) -> None:
         self.passes = 0
-        self.since_single = math.inf  # Passes since one of a single row.
+        self._tuning = tuning
+        # Beyond what the roofline explains, neighbouring sizes err together.
+        shape = np.cov(_CURVES.T) + tuning.shape_noise**2 * _NEARNESS
+        # From pass to pass, the machine's speed moves all sizes alike, and the shape much less.
+        self._drift = tuning.drift**2 + tuning.shape_drift * shape
         self._mean = _CURVES.mean(axis=0)
-        self._covariance = 1 + _SHAPE
+        self._covariance = 1 + shape
         self._seconds = np.exp(_MIXTURES @ self._mean)
 
-    def seconds(self, rows: int) -> float:
-        known = min(rows, len(self._seconds))
-        return float(self._seconds[known - 1]) * rows / known
+    def seconds(self, tokens: int) -> float:
+        known = min(tokens, len(self._seconds))
+        return float(self._seconds[known - 1]) * tokens / known
 
-    def margins(self, rows: int) -> list[float]:
-        """Entry n is the least cost a row of going beyond `rows` + n rows, by any number."""
-        if rows + MAX_GUESSES <= len(self._seconds):
-            costs = self._seconds[rows - 1 : rows + MAX_GUESSES]
-        else:
-            costs = np.array([self.seconds(rows + n) for n in range(MAX_GUESSES + 1)])
-        slopes = (costs - costs[:-1, None]) * _PER_ROW + _BACKWARDS
-        return list(slopes.min(axis=1).tolist())
+    def marginal_seconds(self, tokens: int, stride: int, count: int) -> NDArray[np.float64]:
+        """The time that a token adds, in each of `count` further groups of `stride` tokens."""
+        sizes = tokens + stride * np.arange(count + 1)
+        known = np.minimum(sizes, len(self._seconds))
+        seconds: NDArray[np.float64] = self._seconds[known - 1] * sizes / known
+        return np.diff(seconds) / stride
 
-    def record(self, rows: int, seconds: float) -> None:
-        self.since_single = 0 if rows == 1 else self.since_single + 1
-        known = min(rows, len(self._seconds))
+    def record(self, tokens: int, seconds: float) -> None:
+        known, limit = min(tokens, len(self._seconds)), self._tuning.outlier_limit
         mixture = _MIXTURES[known - 1]
-        surprise = math.log(max(seconds, 1e-9) * known / rows) - mixture @ self._mean
-        self._covariance += _DRIFT
+        error = math.log(max(seconds, 1e-9) * known / tokens) - mixture @ self._mean
+        self._covariance += self._drift
         if not self.passes:
-            self._mean += surprise
-            surprise = 0.0
-        elif surprise < -_TOO_FAST - 2.5 * math.sqrt(mixture @ self._covariance @ mixture):
+            self._mean += error
+            error = 0.0
+        elif error < -self._tuning.too_fast - 2.5 * math.sqrt(mixture @ self._covariance @ mixture):
             # No accident makes a pass fast, so the earlier ones were held up.
-            self._covariance += surprise**2
+            self._covariance += error**2
         self.passes += 1
         shared = self._covariance @ mixture
         variance = mixture @ shared + _NOISE_VARIANCE
-        limit = 2.5 * math.sqrt(variance)  # One pass that lost its core proves little.
-        self._mean += shared * (max(-limit, min(surprise, limit)) / variance)
+        bound = limit * math.sqrt(variance)  # One pass that lost its core proves little.
+        self._mean += shared * (max(-bound, min(error, bound)) / variance)
         self._covariance -= shared[:, None] * (shared / variance)
         self._seconds = np.maximum.accumulate(np.exp(_MIXTURES @ self._mean))

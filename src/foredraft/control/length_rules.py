@@ -1,4 +1,4 @@
-"""How long a chain of guesses runs, where a method has a rule of its own for that."""
+"""The length of a draft, for published methods that have a rule of their own for it."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 @dataclass
 class LengthRule:
     max_length: int = 5
-    min_top_probability: float = 0.0  # No guess is made where the draft's top probability is lower.
-    min_token_probability: float = 0.0  # A less probable guess is the last.
+    min_top_probability: float = 0.0  # Drafting stops where the top probability is lower.
+    min_token_probability: float = 0.0  # A less probable draft token is the last.
 
     def update(self, accepted: int, drafted: int) -> None:
         """The outcome of a step."""
@@ -15,7 +15,7 @@ class LengthRule:
 
 @dataclass
 class AdaptiveExit(LengthRule):
-    """Draft & Verify (Zhang et al. 2023) steers the threshold towards 90% of guesses accepted."""
+    """Draft & Verify (Zhang et al. 2023) adapts the threshold to an acceptance rate of 90%."""
 
     max_length: int = 12
     min_token_probability: float = 0.6

@@ -1,144 +1,155 @@
-"""Prices rows and draft passes in tokens, so that each step can buy what pays."""
+"""The drafting policy: every decision on how much to draft, and with which model.
+
+It maximises expected tokens a second. Time is priced in tokens at the current rate, so any work
+is done if the tokens that it should add exceed `rate` times its seconds. docs/drafting.md has the
+equations. It holds no text, and knows nothing of how trees are built.
+"""
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 
 from foredraft.control.calibration import Calibrator
-from foredraft.control.cost import MAX_GUESSES, CostCurve
+from foredraft.control.cost import CostCurve
+from foredraft.control.estimates import DraftModelEstimates, MovingRatio
+from foredraft.control.tuning import Tuning
 from foredraft.core.draft import Budget
 
-_LEAST_CHANCE = 0.02  # Under this, a guess is not worth even the Python that handles it.
-_CURIOSITY = 0.007  # The share of time spent on trying draft models that are out of use.
-_WARM_UP = 3  # A model's first passes touch fresh memory, and must not condemn it.
-# A batch is at capacity once another row costs this share of a token's time. What is left of the
-# gain goes to the drafting.
-_CAPACITY = 0.5
-_FEW, _PAST_THE_KNEE = 4, 1.4
-_PLAIN_EVERY = 150  # Passes. Without a plain one now and then, nobody would know what it costs.
+MAX_DRAFT_TOKENS = 63
 
 
-@dataclass
-class Ratio:
-    """A ratio of two sums that forget their past."""
+@dataclass(frozen=True, slots=True)
+class OpenNode:
+    """A node of a draft that a draft model has not scored yet."""
 
-    above: float
-    below: float
-    memory: float
-
-    def add(self, above: float, below: float) -> None:
-        self.above = self.above * self.memory + above
-        self.below = self.below * self.memory + below
-
-    @property
-    def value(self) -> float:
-        return self.above / self.below if self.below > 0 else 0.0
+    probability: float  # That the branch up to it is accepted.
+    best_child: float  # The acceptance probability of its likeliest child so far.
+    scored_by: float  # The acceptance rate of the best model that has scored it, or 0.
 
 
-class DraftModelStats:
-    """What is known of one draft model."""
+@dataclass(frozen=True)
+class PassOption:
+    """A pass that a draft model could run."""
 
-    def __init__(self, target: CostCurve, relative_cost: float) -> None:
-        self.cost = CostCurve()
-        self.opening = Ratio(0.0, 0.0, 0.7)  # Its encoder's seconds for a row of a source.
-        self.credit = 0.0  # Seconds that it may spend without promising a gain.
-        self._skills: dict[str, Ratio] = {}
-        self._target, self._relative_cost = target, relative_cost
-
-    def seconds(self, rows: int) -> float:
-        if self.cost.passes >= _WARM_UP:
-            return self.cost.seconds(rows)
-        expected = self._target.seconds(rows) * self._relative_cost
-        return min(expected, self.cost.seconds(rows)) if self.cost.passes else expected
-
-    def opening_seconds(self, rows: int) -> float:
-        return self.opening.value * rows if self.opening.below else self.seconds(rows)
-
-    def chain_rate(self, alpha: float) -> float:
-        """The tokens a second that a plain chain of its guesses would reach."""
-        draft, tokens, best = self.seconds(1), 1.0, 0.0
-        for gamma in range(1, 6):
-            tokens += alpha**gamma
-            best = max(best, tokens / (gamma * draft + self._target.seconds(gamma + 1)))
-        return best
-
-    def skill(self, regime: str, hope: float, certainty: float) -> Ratio:
-        """How often its best guess is right where the free drafters' is wrong.
-
-        It starts as `certainty` guesses at the `hope`d rate. Call it once for each new text, which
-        renews a little of that: too little to make a useless model read every prompt.
-        """
-        weight = certainty / 8 if regime in self._skills else certainty
-        skill = self._skills.setdefault(regime, Ratio(0.0, 0.0, 0.96))
-        skill.add(weight * hope, weight)
-        return skill
+    model: DraftModelEstimates
+    acceptance: float
+    nodes: Sequence[OpenNode]
+    tokens: int
+    model_free: bool  # Whether model-free drafters will extend its tokens.
+    prefill_seconds: float  # To bring its KV cache up to the text first.
 
 
 class DraftPolicy:
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock = clock
-        self.cost = CostCurve()
-        self._speed = Ratio(0.0, 0.0, 0.9)
-        self._crowd = 1  # The requests that the speed is of.
-        self._records: dict[str, DraftModelStats] = {}
-        self._standing: dict[Hashable, Ratio] = {}
-        self._odds: dict[str, Calibrator] = defaultdict(Calibrator)
+    def __init__(
+        self, clock: Callable[[], float] = time.perf_counter, tuning: Tuning | None = None
+    ) -> None:
+        self.clock, self.tuning = clock, tuning or Tuning()
+        self.cost = CostCurve(self.tuning)  # The target's.
+        self.drafting = 1  # The requests that are still drafting in this step, and share passes.
+        self._speedup = MovingRatio(self.tuning.initial_speedup, 1.0, self.tuning.speedup_memory)
+        self._models: dict[str, DraftModelEstimates] = {}
+        self._calibrators: dict[str, Calibrator] = {}
+        self._level_acceptance: dict[Hashable, MovingRatio] = {}
+        self._since_plain = math.inf  # Steps since one without draft tokens.
+        self._floors: list[float] = []
+        self._rate = 0.0
 
-    def odds(self, regime: str) -> Calibrator:
-        return self._odds[regime]
+    def calibrator(self, regime: str) -> Calibrator:
+        return self._calibrators.setdefault(regime, Calibrator(self.tuning))
 
-    def record_of(self, drafter: str, relative_cost: float) -> DraftModelStats:
-        if drafter not in self._records:
-            self._records[drafter] = DraftModelStats(self.cost, relative_cost)
-        return self._records[drafter]
+    def estimates(self, name: str, relative_size: float) -> DraftModelEstimates:
+        if name not in self._models:
+            self._models[name] = DraftModelEstimates(self.cost, relative_size, self.tuning)
+        return self._models[name]
 
-    def standing(self, kind: Hashable, hope: float) -> Ratio:
-        """How often a kind of guess at a whole step of a beam search holds all the real beams."""
-        return self._standing.setdefault(kind, Ratio(2 * hope, 2.0, 0.95))
+    def level_acceptance(self, kind: Hashable, initial: float) -> MovingRatio:
+        """How often a kind of draft for a step of a beam search holds all the target's beams."""
+        return self._level_acceptance.setdefault(kind, MovingRatio(2 * initial, 2.0, 0.95))
 
-    def plan(
-        self, rows: int, requests: int, depth: int, rivals: int = 1, alone: bool = False
-    ) -> Budget:
-        """The budget for one of the requests in hand, in a pass that has `rows` already.
+    def begin_step(self, tokens: int, sequences: int, drafting: int) -> None:
+        """The pass has `tokens` without drafts, and `sequences` are running or soon to be.
 
-        `rivals` have yet to guess, this one included. Each row is priced as if the others took one
-        too, so the cheap rows go to the likeliest guesses of all, and not to whoever asks first.
+        Each of those `drafting` pays for a draft token as if the others took one too. So all have
+        one threshold, and the token budget goes to the likeliest draft tokens of the batch.
         """
-        plain = self.cost.seconds(requests)
-        if not self._speed.below or not 2 / 3 < requests / self._crowd < 3 / 2:
-            # As if four steps had run faster than plain ones: twice as fast, for a lone request.
-            self._speed = Ratio(4 * (requests + math.sqrt(requests)), 4 * plain, 0.9)
-            self._crowd = requests
-        rate = max(self._speed.value, requests / plain)
-        crowded = requests > 1 and not alone  # One job's beams or rows are guessed together.
-        full = crowded and self._at_capacity(requests)
-        if full or (rows == 1 and self.cost.since_single >= _PLAIN_EVERY):
-            return Budget(depth, [math.inf] * MAX_GUESSES, rate)
-        return budget_for(self.cost, rows, rate, depth, rivals)
+        self._rate = max(self._speedup.value, 1) * sequences / self.cost.seconds(sequences)
+        if self._since_plain >= self.tuning.plain_every and tokens <= sequences:
+            self._floors = [math.inf] * MAX_DRAFT_TOKENS
+        else:
+            self._floors = self._floors_for(self.cost, tokens, drafting, self._rate)
 
-    def _at_capacity(self, requests: int) -> bool:
-        plain = self.cost.seconds(requests)
-        if requests > _FEW and plain >= _PAST_THE_KNEE * self.cost.seconds(1):
-            return True  # Each request's draft reads and guesses alone, which eats a small gain.
-        return requests * self.cost.margins(requests)[0] >= _CAPACITY * plain
+    def budget(self, depth: int) -> Budget:
+        return Budget(depth, list(self._floors), self._rate)
 
-    def expect_new_text(self) -> None:
-        """How fast one text went says little about the next."""
-        if self._crowd == 1:
-            self._speed.above = self._speed.below = 0.0
+    def tree_budget(
+        self, budget: Budget, models: Sequence[tuple[DraftModelEstimates, float]], recent: float
+    ) -> Budget:
+        """For a request whose `models` have these acceptance rates, and whose longest accepted
+        path of late had `recent` tokens.
 
-    def record_step(self, tokens: int, seconds: float) -> None:
-        self._speed.add(tokens, seconds)
-        for record in self._records.values():
-            record.credit += _CURIOSITY * seconds / len(self._records)
+        Confident drafters may be wrong, so depth grows only with acceptance. And a slow step lowers
+        the rate, which allows slower ones, so the rate is at least what a plain chain would reach.
+        """
+        depth = min(budget.depth, self.tuning.min_depth + self.tuning.depth_growth * recent)
+        rates = (
+            _chain_tokens(acceptance, n) / (n * model.seconds(1) + self.cost.seconds(n + 1))
+            for model, acceptance in models
+            for n in range(1, self.tuning.chain_lengths + 1)
+        )
+        return replace(budget, depth=int(depth)).priced_at(max(rates, default=0))
+
+    def subdraft_budget(self, model: DraftModelEstimates, depth: int) -> Budget:
+        """To its own drafters, a draft model is a target that makes two tokens a pass."""
+        rate = 2 / model.cost.seconds(1)
+        return Budget(depth, self._floors_for(model.cost, 1, 1, rate), rate)
+
+    def record_step(self, sequences: int, drafted: int, tokens: int, seconds: float) -> None:
+        """Of a step without prefill, which wrote `tokens`."""
+        self._speedup.add(tokens / sequences, seconds / self.cost.seconds(sequences))
+        self._since_plain = self._since_plain + 1 if drafted else 0
+        for model in self._models.values():
+            model.idle_seconds += seconds / len(self._models)
+
+    def choose_pass(
+        self, options: Sequence[PassOption], threshold: float, rate: float, written: int, room: int
+    ) -> PassOption | None:
+        """The one that gains most for its time, if any gains more than it costs.
+
+        `threshold` is the acceptance probability that a node needs to enter the draft. The answer
+        has `written` tokens, and `room` for more.
+        """
+        steps_left = min(self.tuning.horizon + self.tuning.horizon_growth * written, room)
+        best, best_ratio = None, 1.0
+        for option in options:
+            seconds = option.model.seconds(option.tokens * self.drafting) / self.drafting
+            seconds += option.prefill_seconds / steps_left
+            gain = sum(_gain(node, option.acceptance, threshold) for node in option.nodes)
+            gain *= self.tuning.model_free_factor if option.model_free else 1
+            if (ratio := gain / (rate * seconds)) > best_ratio:
+                best, best_ratio = option, ratio
+        return best
+
+    def may_probe(self, model: DraftModelEstimates, seconds: float) -> bool:
+        """Whether a draft model that is out of use may take this long to be tested again."""
+        return self.tuning.probe_share * model.idle_seconds >= seconds
+
+    def _floors_for(self, cost: CostCurve, tokens: int, drafting: int, rate: float) -> list[float]:
+        prices = rate * cost.marginal_seconds(tokens, max(drafting, 1), MAX_DRAFT_TOKENS)
+        return list(prices.clip(min=self.tuning.min_probability).tolist())
 
 
-def budget_for(cost: CostCurve, rows: int, rate: float, depth: int, rivals: int = 1) -> Budget:
-    margins = cost.margins(rows)
-    if rivals > 1:
-        margins = [
-            margins[min(n * rivals + rivals // 2, len(margins) - 1)] for n in range(MAX_GUESSES)
-        ]
-    return Budget(depth, [max(rate * margin, _LEAST_CHANCE) for margin in margins], rate)
+def _chain_tokens(acceptance: float, length: int) -> float:
+    return sum(acceptance**i for i in range(length + 1))
+
+
+def _gain(node: OpenNode, acceptance: float, threshold: float) -> float:
+    """The tokens that scoring a node should add, less the price of verifying them."""
+    if acceptance == 0 or node.probability <= threshold:
+        return 0.0
+    better = max(acceptance - node.scored_by, 0) / max(1 - node.scored_by, 0.01)
+    # The model's confidence varies around its acceptance rate, and counts only above the threshold.
+    # Its second choice counts too, where the threshold is low.
+    room = 1 - threshold / node.probability
+    surplus: float = room ** (1 / acceptance) * (1 + (1 - acceptance) * room)
+    return node.probability * (1 - node.best_child) * better * surplus

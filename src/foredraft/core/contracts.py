@@ -1,6 +1,6 @@
-"""The parts that the engine joins."""
+"""The contracts between the engine and its models, drafters and verification rules."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
@@ -60,7 +60,7 @@ class Cache(Protocol):
 
 @runtime_checkable
 class Copyable(Cache, Protocol):
-    """A cache that can lend its start to another request, or to another beam."""
+    """A KV cache whose prefix can be copied for another request, or for another beam."""
 
     @property
     def bytes(self) -> int: ...
@@ -94,7 +94,7 @@ class Model(Protocol):
     shape: Shape
 
     def open(self, source: EncoderInput | None = None) -> Cache:
-        """An empty cache. An encoder-decoder needs a source, and runs its encoder here."""
+        """An empty KV cache. An encoder-decoder needs its input, and runs its encoder here."""
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
         """Logits as [outputs, vocabulary]. Tokens outside `groups`, if given, may get -inf."""
@@ -130,32 +130,40 @@ class HiddenStateModel(Model, Protocol):
 
 @runtime_checkable
 class SlicedEncoder(Protocol):
-    """A model whose encoder can pause, so that a long source holds up no other request."""
+    """A model whose encoder can pause, so that a long input holds up no other request."""
 
     def opening(self, source: EncoderInput | None = None) -> Sliced[Cache]: ...
 
 
 @runtime_checkable
 class OnDevice(Protocol):
-    """A model whose caches may lie in other memory than the host's."""
+    """A model whose KV caches may lie in other memory than the host's."""
 
     def free_bytes(self) -> int | None:
         """Of that memory. None if it is the host's."""
 
 
 class Drafter(Protocol):
-    """Guesses for one request. It reads the request's text, which grows between steps."""
+    """Proposes draft tokens for one request, whose text grows between steps."""
 
     def propose(self, budget: Budget) -> Draft: ...
 
     def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
-        """Hear the outcome, before the text grows. Row 0 is the root's, row n + 1 node n's."""
+        """Takes the outcome, before the text grows. Row 0 is the root's, row n + 1 node n's."""
 
 
-class TimedDrafter(Drafter, Protocol):
+@runtime_checkable
+class HiddenStateReader(Protocol):
+    """A drafter that follows the target's passes, prefill chunks included."""
+
     @property
-    def seconds(self) -> Mapping[str, float]:
-        """The time spent so far, by the names that its guesses carry."""
+    def layers(self) -> Sequence[str]:
+        """Those of a `HiddenStateModel` whose hidden states it needs. It may be empty."""
+
+    def observe_hidden(
+        self, start: int, tokens: Sequence[int], hidden: Mapping[str, HiddenStates]
+    ) -> None:
+        """Takes the tokens that a pass has added to the KV cache, from position `start` on."""
 
 
 @runtime_checkable
@@ -170,26 +178,6 @@ class Verifier(Protocol):
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         """Row 0 of the logits is the root's, and row n + 1 is node n's."""
-
-
-class SequenceGroup(Protocol):
-    """What the engine advances: one text, or a search over several.
-
-    `extend` and `settle` may raise `NotReadyError`. The engine then calls again in later steps.
-    """
-
-    @property
-    def decoding(self) -> bool:
-        """Whether its prompt has been read."""
-
-    def due(self, spare: int) -> int:
-        """Its rows in the next pass, guesses aside. A prompt takes `spare` at most."""
-
-    def extend(self, rows: int, plan: Callable[[int], Budget]) -> Sequence[Segment]:
-        """Those rows, and its guesses. `plan` gives the budget for a draft of a given depth."""
-
-    def settle(self, logits: Logits, clock: Callable[[], float]) -> int:
-        """Take the logits of its segments, and count the tokens that they gave."""
 
 
 def opening(model: Model, source: EncoderInput | None) -> Sliced[Cache]:

@@ -1,4 +1,4 @@
-"""Trees of guesses, and what becomes of them."""
+"""A draft, which is a tree of draft tokens, and the outcome of verifying it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,10 +13,12 @@ ROOT = -1  # The last token of the text, which every branch continues.
 
 @dataclass(frozen=True)
 class Guess:
+    """One draft token."""
+
     token: int
     parent: int = ROOT
     drafter: str = ""
-    q: Distribution | None = None  # What it was drawn from, unless it was chosen.
+    q: Distribution | None = None  # The distribution that it was sampled from, if it was sampled.
 
     def drawn_from(self, vocabulary: int) -> Distribution:
         if self.q is not None:
@@ -28,7 +30,7 @@ class Guess:
 
 @dataclass(frozen=True)
 class Draft:
-    """A tree of guesses, parents first. A guess's index is its node."""
+    """A tree of draft tokens, parents first. A token's index is its node."""
 
     guesses: list[Guess] = field(default_factory=list)
 
@@ -53,7 +55,7 @@ class Draft:
         return depths
 
     def within(self, depth: int) -> "Draft":
-        """Without the guesses that lie deeper."""
+        """Without the draft tokens that lie deeper."""
         if len(self.guesses) <= depth:
             return self
         kept = [node for node, at in enumerate(self.depths()) if at <= depth]
@@ -70,11 +72,11 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Budget:
-    """What guesses are worth in this step."""
+    """What the drafting policy allows a draft in this step."""
 
     depth: int  # The longest branch that the text and the context have room for.
-    floors: list[float]  # With n guesses taken, the least chance for which another pays.
-    rate: float  # Tokens a second: what time spent on drafting has to earn.
+    floors: list[float]  # With n draft tokens, the acceptance probability that another needs.
+    rate: float  # Tokens a second. Drafting for t seconds must add more than rate × t tokens.
 
     def priced_at(self, rate: float) -> "Budget":
         """Time is worth at least the best rate within reach, even while the text goes slower."""

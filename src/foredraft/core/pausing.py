@@ -1,4 +1,4 @@
-"""How slow work for one request makes way for the others, which share its thread."""
+"""Lets slow work for one request pause, since all requests share one thread."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Sources of guesses, and the two ways to make a draft from them: a tree or a chain."""
+"""The drafters, and the builders that merge their candidates into a tree or a chain."""
 
 from collections.abc import Callable
 

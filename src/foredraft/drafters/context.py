@@ -1,6 +1,6 @@
-"""What a source of guesses sees and gives."""
+"""What a drafter sees of a request, and the nodes that it proposes tokens for."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,17 +11,18 @@ from foredraft.core.sampling import Sampler
 
 
 class Node:
-    """A guess that may yet become part of this step's draft. The root is the text's last token."""
+    """A token that may become part of this step's draft. The root is the text's last token."""
 
-    __slots__ = ("chance", "children", "depth", "offers", "parent", "ranked", "token")
+    __slots__ = ("candidates", "children", "depth", "parent", "probability", "ranked", "token")
 
     def __init__(self, token: int, parent: "Node | None" = None) -> None:
         self.token = token
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.chance = 1.0  # That the whole branch up to here is accepted.
-        self.offers: dict[str, Candidates] = {}  # For the next token, by drafter.
-        self.ranked: list[tuple[float, int]] | None = None  # The offers pooled, likeliest first.
+        self.probability = 1.0  # That the whole branch up to here is accepted.
+        self.candidates: dict[str, Candidates] = {}  # For the next token, by drafter.
+        # The candidates of all drafters, with their acceptance probabilities, likeliest first.
+        self.ranked: list[tuple[float, int]] | None = None
         self.children: dict[int, Node] = {}
 
     def child(self, token: int) -> "Node":
@@ -43,19 +44,18 @@ class Node:
             nodes += node.children.values()
             node.children = {}
 
-    def hear(self, offer: Candidates) -> None:
-        self.offers[offer.drafter] = offer
+    def add(self, candidates: Candidates) -> None:
+        self.candidates[candidates.drafter] = candidates
         self.ranked = None
 
 
 @dataclass(frozen=True)
 class DraftContext:
-    """The request that a source guesses for."""
-
     sampler: Sampler
-    coupled: bool  # Whether the rule accepts by the target's own draw, so that its noise helps.
-    source: EncoderInput | None = None  # What an encoder-decoder has read.
+    coupled: bool  # Whether verification compares with the target's own draw, so its noise helps.
+    source: EncoderInput | None = None
     end_tokens: Collection[int] = ()
+    likely_tokens: Sequence[int] = ()  # Expected in the answer, though the prompt lacks them.
 
     @property
     def text(self) -> list[int]:
@@ -66,7 +66,7 @@ class DraftContext:
 
     @property
     def regime(self) -> str:
-        """Guesses fare differently when the target is greedy, and under each way of sampling."""
+        """Acceptance rates differ when the target is greedy, and under each way of sampling."""
         return "greedy" if self.sampler.greedy else "coupled" if self.coupled else "independent"
 
     @property
@@ -75,14 +75,18 @@ class DraftContext:
 
 
 class ModelFreeDrafter(Protocol):
-    """Guesses in microseconds, so it is asked at every node."""
+    """It takes microseconds, so it is asked at every node. It may also be a `HiddenStateReader`."""
 
     name: str
-    trust: float
+    trust: float  # See `Candidates`.
     lasting: bool  # Whether it can go on into the next turn of a conversation.
 
     def candidates(self, context: DraftContext, node: Node) -> dict[int, float]:
         """Next tokens and its confidence in each. Parents are asked before their children."""
 
     def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
-        """See the target's logits for the nodes of a pass, root first."""
+        """Takes the target's logits for the nodes of a pass, root first."""
+
+
+def ask(drafter: ModelFreeDrafter, context: DraftContext, node: Node) -> None:
+    node.add(Candidates.of(drafter.name, drafter.trust, drafter.candidates(context, node)))

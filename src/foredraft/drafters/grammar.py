@@ -1,4 +1,4 @@
-"""Tokens that a grammar forces are free guesses, and always right."""
+"""Drafts the tokens that a grammar forces, which the target always accepts."""
 
 from foredraft.core.draft import Logits
 from foredraft.drafters.context import DraftContext, Node

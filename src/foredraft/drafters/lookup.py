@@ -1,4 +1,4 @@
-"""Guesses by continuing an earlier occurrence of the text's end."""
+"""Prompt lookup: drafts by continuing an earlier occurrence of the text's end."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -14,7 +14,7 @@ _HISTORY_TOKENS = 100_000
 
 
 class Lookup:
-    """Searches the prompt, or an encoder's source, and the output so far."""
+    """Searches the prompt, or an encoder's input, and the output so far."""
 
     name = "lookup"
     trust = 1.0
@@ -47,7 +47,7 @@ class Lookup:
         return self._automaton.own_end()
 
 
-class _Elsewhere(Lookup):
+class _OtherTextLookup(Lookup):
     """Searches other texts for the end of the answer so far."""
 
     def __init__(self, automaton: SuffixAutomaton, prompt_length: int) -> None:
@@ -68,7 +68,7 @@ class _Elsewhere(Lookup):
             self._match = self._automaton.follow(self._match, token)
 
 
-class PredictionLookup(_Elsewhere):
+class PredictionLookup(_OtherTextLookup):
     """Searches a text that the caller expects the answer to resemble."""
 
     name = "prediction"
@@ -110,10 +110,10 @@ class History:
             self._automaton = SuffixAutomaton()
         self._automaton.extend(_marked(answer))
 
-    def source(self, prompt_length: int) -> Lookup:
-        source = _Elsewhere(self._automaton, prompt_length)
-        source.name = "history"
-        return source
+    def drafter(self, prompt_length: int) -> Lookup:
+        drafter = _OtherTextLookup(self._automaton, prompt_length)
+        drafter.name = "history"
+        return drafter
 
 
 def _marked(tokens: Sequence[int]) -> list[int]:

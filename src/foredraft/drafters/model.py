@@ -1,15 +1,16 @@
-"""Guesses from a draft model, or from a cheaper copy of the target."""
+"""A draft model for one request: a smaller model, or a cheaper copy of the target."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from threading import Event
 
 from foredraft.control.calibration import Candidates
-from foredraft.control.policy import DraftModelStats
+from foredraft.control.estimates import DraftModelEstimates
+from foredraft.control.policy import DraftPolicy
+from foredraft.core.batching import PassInput
 from foredraft.core.contracts import (
     PREFILL_CHUNK,
-    TOKEN_GROUP,
     Cache,
     EncoderInput,
     Model,
@@ -22,252 +23,253 @@ from foredraft.core.draft import Distribution, Logits
 from foredraft.core.pausing import Sliced, advanced
 from foredraft.core.scores import altered, top_k
 from foredraft.drafters.context import DraftContext, ModelFreeDrafter, Node
+from foredraft.drafters.passes import Drafting, DraftPass, run_alone
+from foredraft.drafters.vocabulary import DraftVocabulary
 
-_WIDTH = 6
-_AHEAD = 24  # How far past the root it works while the target verifies.
-_SHORT_BACKLOG = 16  # This many unseen tokens ride along with the guesses.
-# The skill to expect, and how firmly, of the target's own weights and of another model.
-_OWN, _STRANGE = (0.85, 5.0), (0.7, 1.5)
-_AUDITION_ROWS, _AUDITION_GUESSES = 24, 12
-# Tokenizers number their tokens roughly by frequency. A draft scores this many, and the neighbours
-# of tokens that the text holds or that the target has favoured (FR-Spec, Zhao et al. 2025).
-_FREQUENT_TOKENS = 24576
-_TIMESTAMP_TOKENS = 1616  # They end a speech model's vocabulary.
+_CANDIDATES = 6  # At each node.
+_MAX_OVERLAP_DEPTH = 24  # How far past the root it drafts while the target verifies.
 
 
 @dataclass(frozen=True)
 class DrafterSet:
-    """The sources that draft for one model."""
+    """The drafters for one model."""
 
-    free: Sequence[ModelFreeDrafter] = ()
+    model_free: Sequence[ModelFreeDrafter] = ()
     models: Sequence["DraftModel"] = ()
 
-    def members(self) -> "DrafterSet":
-        """These and all the sources below them."""
-        below = [model.subdraft.members() for model in self.models]
-        free = {source.name: source for drafters in (self, *below) for source in drafters.free}
-        models = dict.fromkeys(model for drafters in (self, *below) for model in drafters.models)
-        return DrafterSet(list(free.values()), list(models))
+    def __bool__(self) -> bool:
+        return bool(self.model_free or self.models)
+
+    def with_subdrafts(self) -> "DrafterSet":
+        """These and all the drafters below them."""
+        levels = [self, *(model.subdraft.with_subdrafts() for model in self.models)]
+        model_free = {each.name: each for level in levels for each in level.model_free}
+        models = dict.fromkeys(model for level in levels for model in level.models)
+        return DrafterSet(list(model_free.values()), list(models))
 
 
 @dataclass(eq=False)
 class DraftModel:
     name: str
     model: Model
-    cache: Cache | None  # None until its encoder has run, which waits until that should pay.
-    record: DraftModelStats
+    cache: Cache | None  # None until its encoder has run, which is part of its prefill.
+    estimates: DraftModelEstimates
     context: DraftContext
-    clock: Callable[[], float]
+    policy: DraftPolicy
     vocabulary: int  # The target's. Embedding tables may be padded to different sizes.
-    borrowed: bool = False  # The cache is the target's: read it, and keep nothing in it.
+    shares_cache: bool = False  # The KV cache is the target's: read it, and keep nothing in it.
     subdraft: DrafterSet = field(default_factory=DrafterSet)
-    trimmed: bool = True  # Whether it may score only the likely tokens.
+    trimmed: bool = True  # Whether it may score only the draft vocabulary.
 
     def __post_init__(self) -> None:
-        # A larger model knows better, and leads when both have spoken.
+        context = self.context
+        # Of two models that have scored a node, the larger leads.
         self.trust = 1.3 + self.model.weight_bytes / 1e12
-        self.skill = self.record.skill(self.context.regime, *(_OWN if self.borrowed else _STRANGE))
-        self.savings = 0.0  # Seconds put by for catching up with the text.
-        self._slots: dict[Node, int] = {}  # Pending in the cache, in this step.
+        self.acceptance = self.estimates.acceptance(context.regime)
+        self.seconds = 0.0  # That its passes have taken for this request.
+        self.prefilling = False  # A long prefill is under way, and takes a slice of each step.
+        self._pending: dict[Node, int] = {}  # The nodes of this step in its KV cache.
         self._logits: dict[Node, Logits] = {}
-        self.prefilling = False  # A long prefill is due, and takes a slice of each step.
         self._encoding: Sliced[Cache] | None = None  # Its encoder's work, while that is under way,
         self._encoding_seconds = 0.0  # and the time that it has taken so far.
-        self._worked_ahead = False
+        self._overlapped = False
         self._carried: list[tuple[list[int], Logits]] = []  # Pending from the last step.
-        self._groups = set(range(_FREQUENT_TOKENS // TOKEN_GROUP))
-        self._shortlist: list[int] = []
-        self._note(self.context.text)
-        if (source := self.context.source) and source.samples is not None:
-            self._note(range(max(self.vocabulary - _TIMESTAMP_TOKENS, 0), self.vocabulary))
-        elif source:
-            self._note(source.tokens)
-        if self.cache and not self.borrowed:
-            rewind(self.cache, self._readable(self.context.text))
+        source = context.source.tokens if context.source else ()
+        self._draft_vocabulary = DraftVocabulary(
+            self.model.vocabulary, [*context.text, *source, *context.likely_tokens]
+        )
+        if self.cache and not self.shares_cache:
+            rewind(self.cache, self._embeddable(context.text))
 
     def can_score(self, node: Node) -> bool:
         fits = len(self.context.text) + node.depth <= self.model.context
-        return fits and node not in self._slots and not self.context.ends_at(node)
+        return fits and node not in self._pending and not self.context.ends_at(node)
 
-    def lag(self) -> int:
-        """Rows that the next pass needs before the root."""
-        cached = self.cache.length if self.cache else 0
-        return 0 if self._slots else len(self.context.text) - 1 - cached
+    @property
+    def short_backlog(self) -> int:
+        """The tokens before the root that its next pass takes along."""
+        return 0 if self._needs_prefill else self._backlog
 
     @property
     def far_behind(self) -> bool:
-        """Whether catching up within one step would hold up the other requests."""
-        unread = len(source.tokens) if (source := self.context.source) and not self.cache else 0
-        return max(self.lag(), unread) > PREFILL_CHUNK
+        """Whether its prefill within one step would hold up the other requests."""
+        source = self.context.source
+        unencoded = len(source.tokens) if source and not self.cache else 0
+        return max(self._backlog, unencoded) > PREFILL_CHUNK
 
     def schedule_prefill(self) -> None:
         self.prefilling = self.far_behind and len(self.context.text) <= self.model.context
 
     def advance_prefill(self) -> bool:
         """Does one slice of a scheduled prefill. True if none is left."""
-        self.prefilling = self.prefilling and not self._catch_up_slice()
+        self.prefilling = self.prefilling and not self._prefill_slice()
         return not self.prefilling
 
-    def catch_up_seconds(self) -> float:
-        reading = self.record.seconds(lag) if (lag := self.lag()) > _SHORT_BACKLOG else 0.0
-        return reading + self._opening_seconds()
+    def prefill_seconds(self) -> float:
+        seconds = self.estimates.seconds(self._backlog) if self._needs_prefill else 0.0
+        return seconds + self._encoder_seconds()
 
-    def pass_seconds(self, nodes: int) -> float:
-        return self.record.seconds(nodes + (lag if (lag := self.lag()) <= _SHORT_BACKLOG else 0))
+    def probe_seconds(self) -> float:
+        return self.estimates.seconds(self.policy.tuning.probe_tokens) + self._encoder_seconds()
 
-    def audition_seconds(self) -> float:
-        return self.record.seconds(_AUDITION_ROWS) + self._opening_seconds()
-
-    def audition(self) -> None:
-        """Test a model that has fallen behind on the end of the text, without catching up."""
+    def probe(self) -> None:
+        """Measures its acceptance rate on the end of the text alone, without a prefill."""
         if (source := self.context.source) and len(source.tokens) > PREFILL_CHUNK:
             return  # Its encoder would hold up the other requests.
-        *tokens, last = self.context.text[-1 - min(_AUDITION_ROWS, self.model.context) :]
-        count = min(_AUDITION_GUESSES, len(tokens))
+        size = self.policy.tuning.probe_tokens
+        *tokens, last = self.context.text[-1 - min(size, self.model.context) :]
+        count = min(size // 2, len(tokens))
         while (cache := self._open_slice()) is None:
             pass
-        best, _ = top_k(self.run(chain(cache, tokens, count)), 1)
+        best, _ = top_k(self._run_now(chain(cache, tokens, count)), 1)
         hits = sum(b == [token] for b, token in zip(best, [*tokens, last][-count:], strict=True))
-        if hits > self.skill.value * count:  # With so little context, a miss proves nothing.
+        if hits > self.acceptance.value * count:  # With so little context, a miss proves nothing.
             for _ in range(count):
-                self.skill.add(hits / count, 1)
+                self.acceptance.add(hits / count, 1)
 
-    def score(self, nodes: Sequence[Node]) -> None:
-        """Make offers at these nodes, and at their ancestors, in one pass."""
-        cache = self._catch_up()
-        lag = self.lag()
-        tokens = self.context.text[-1 - lag : -1]
-        first = cache.pending
-        parents = [first + i - 1 if i else -1 for i in range(lag)]
-        fresh = self._unscored(nodes)
-        for node in fresh:
-            parents.append(
-                self._slots[node.parent] if node.parent else first + lag - 1 if lag else -1
-            )
-            self._slots[node] = first + len(tokens)
+    def score(self, nodes: Sequence[Node]) -> Drafting[None]:
+        """Adds its candidates at these nodes, and at their ancestors, in one pass."""
+        cache = self._prefill()
+        backlog, first = self._backlog, cache.pending
+        tokens = self.context.text[-1 - backlog : -1]
+        parents = [first + i - 1 if i else -1 for i in range(backlog)]
+        before_root = first + backlog - 1 if backlog else -1
+        for node in (fresh := self._unscored(nodes)):
+            parents.append(self._pending[node.parent] if node.parent else before_root)
+            self._pending[node] = first + len(tokens)
             tokens.append(node.token)
-        self._offer(fresh, self.run(Segment(cache, tokens, parents, len(fresh))))
+        logits = yield from self.run(Segment(cache, tokens, parents, len(fresh)))
+        self._add_candidates(fresh, logits)
 
-    def _catch_up(self) -> Cache:
-        """Read the text, but for a short backlog."""
-        while not self._catch_up_slice():
-            pass
-        assert self.cache is not None
-        return self.cache
-
-    def _catch_up_slice(self) -> bool:
-        if self.cache is None:
-            self.cache = self._open_slice()
-        elif (lag := self.lag()) > _SHORT_BACKLOG:
-            tokens = self.context.text[self.cache.length :][: min(lag, PREFILL_CHUNK)]
-            self.run(chain(self.cache, tokens, 0))
-            self.cache.commit(range(len(tokens)))
-        return self.cache is not None and self.lag() <= _SHORT_BACKLOG
-
-    def read_all(self) -> Cache:
-        """A cache that holds the whole text."""
-        cache = self._catch_up()
-        self.run(segment := chain(cache, self.context.text[cache.length :], 0))
+    def prefill_all(self) -> Cache:
+        """A KV cache that holds the whole text."""
+        cache = self._prefill()
+        self._run_now(segment := chain(cache, self.context.text[cache.length :], 0))
         cache.commit(range(len(segment.tokens)))
         return cache
 
-    def run(self, segment: Segment) -> Logits:
-        started, tokens = self.clock(), self._readable(list(segment.tokens))
-        logits = self.model.forward([replace(segment, tokens=tokens)], self._shortlist)
-        self.record.cost.record(len(tokens), self.clock() - started)
-        return logits[:, : self.vocabulary]
+    def run(self, segment: Segment) -> Drafting[Logits]:
+        segment = replace(segment, tokens=self._embeddable(segment.tokens))
+        wanted = PassInput([segment], self._draft_vocabulary.groups if self.trimmed else [])
+        sampled = not self.context.coupled
+        output, seconds = yield DraftPass(self.model, wanted, self.estimates.cost, sampled)
+        self.seconds += seconds
+        self.estimates.idle_seconds = 0.0
+        return output.logits[:, : self.vocabulary]
 
-    def work_ahead(self, node: Node, done: Event) -> None:
-        """Go on from a node as if it will be accepted, while the target verifies (PEARL)."""
-        self._worked_ahead = True
-        while not done.is_set() and node.depth < _AHEAD:
+    def draft_ahead(self, node: Node, done: Event) -> None:
+        """Goes on from a node as if it will be accepted, while the target verifies (PEARL)."""
+        self._overlapped, seconds = True, self.seconds
+        while not done.is_set() and node.depth < _MAX_OVERLAP_DEPTH:
             if self.can_score(node):
-                self.score([node])
-            if self.name not in node.offers or (best := node.offers[self.name].best) is None:
-                return
-            node = node.child(best)
+                run_alone(self.score([node]), self.policy.clock)
+            own = node.candidates.get(self.name)
+            if own is None or own.best is None:
+                break
+            node = node.child(own.best)
+        self.seconds = seconds  # The request has not waited for these passes.
 
-    def resume(self, root: Node) -> None:
-        """Start a step with what it worked out ahead."""
-        for slot, (branch, logits) in enumerate(self._carried):
+    def begin_step(self, root: Node) -> None:
+        """Restores what it drafted ahead."""
+        for index, (branch, logits) in enumerate(self._carried):
             node = reduce(Node.child, branch, root)
-            self._slots[node] = slot
-            self._offer([node], logits[None])
+            self._pending[node] = index
+            self._add_candidates([node], logits[None])
         self._carried = []
 
     def logits(self, node: Node) -> Logits:
         return self._logits[node]
 
     def distribution(self, node: Node) -> Distribution:
-        """What a guess after a scored node is to be sampled from."""
+        """What a draft token after a scored node is to be sampled from."""
         return self.context.sampler.distribution(self._logits[node], node.branch())
 
-    def settle(self, path: Sequence[Node], next_token: int, favoured: Iterable[int]) -> None:
-        """End the step, keeping what is cached of the accepted path, which starts at the root."""
-        if self.cache and self._slots and not self.borrowed:
-            kept = [self._slots[node] for node in path if node in self._slots]
-            root = path[-1].children.get(next_token) if self._worked_ahead else None
+    def end_step(self, path: Sequence[Node], next_token: int, likely: Iterable[int]) -> None:
+        """Keeps the KV of the accepted path, which starts at the root."""
+        if self.cache and self._pending and not self.shares_cache:
+            kept = [self._pending[node] for node in path if node in self._pending]
+            root = path[-1].children.get(next_token) if self._overlapped else None
             ahead: dict[Node, int] = {}
-            for node, slot in self._slots.items() if root else ():
-                # In a chain, a carried guess would stand in the way of any other.
+            for node, index in self._pending.items() if root else ():
+                # In a chain, a carried draft token would stand in the way of any other.
                 if node is root or (node.parent in ahead and self.model.shape == "tree"):
-                    ahead[node] = slot
+                    ahead[node] = index
             self.cache.commit([*range(kept[0]), *kept], list(ahead.values()))
             self._carried = [(node.branch()[len(path) :], self._logits[node]) for node in ahead]
-        self._slots, self._logits, self._worked_ahead = {}, {}, False
-        self._note(favoured)
+        self._pending, self._logits, self._overlapped = {}, {}, False
+        self._draft_vocabulary.add(likely)
 
-    def _opening_seconds(self) -> float:
+    @property
+    def _backlog(self) -> int:
+        """The tokens before the root that its KV cache lacks."""
+        cached = self.cache.length if self.cache else 0
+        return 0 if self._pending else len(self.context.text) - 1 - cached
+
+    @property
+    def _needs_prefill(self) -> bool:
+        return self._backlog > self.policy.tuning.short_backlog
+
+    def _run_now(self, segment: Segment) -> Logits:
+        """For a long pass, which is limited by arithmetic and gains nothing from a batch."""
+        return run_alone(self.run(segment), self.policy.clock)
+
+    def _prefill(self) -> Cache:
+        """All of the text but a short backlog."""
+        while not self._prefill_slice():
+            pass
+        assert self.cache is not None
+        return self.cache
+
+    def _prefill_slice(self) -> bool:
+        if self.cache is None:
+            self.cache = self._open_slice()
+        elif self._needs_prefill:
+            tokens = self.context.text[self.cache.length : -1][:PREFILL_CHUNK]
+            self._run_now(chain(self.cache, tokens, 0))
+            self.cache.commit(range(len(tokens)))
+        return self.cache is not None and not self._needs_prefill
+
+    def _encoder_seconds(self) -> float:
         source = self.context.source
-        return self.record.opening_seconds(source.size) if source and not self.cache else 0.0
+        return self.estimates.encoder_seconds(source.size) if source and not self.cache else 0.0
 
     def _open_slice(self) -> Cache | None:
-        """A new cache, once the last slice of its encoder has run."""
+        """A new KV cache, once the last slice of its encoder has run."""
         if (source := self.context.source) is None:
             return self.model.open()
         if self._encoding is None:
             if max(source.tokens, default=0) >= self.model.vocabulary:
-                source = EncoderInput(self._readable(list(source.tokens)))
+                source = EncoderInput(self._embeddable(source.tokens))
             self._encoding, self._encoding_seconds = opening(self.model, source), 0.0
-        started = self.clock()
+        started = self.policy.clock()
         cache = advanced(self._encoding)
-        self._encoding_seconds += self.clock() - started
+        seconds = self.policy.clock() - started
+        self._encoding_seconds += seconds
+        self.seconds += seconds
         if cache is not None:
-            self.record.opening.add(self._encoding_seconds, source.size)
+            self.estimates.encoder_cost.add(self._encoding_seconds, source.size)
             self._encoding = None
         return cache
 
     def _unscored(self, nodes: Iterable[Node]) -> list[Node]:
         """With their unscored ancestors, parents first."""
-        found: set[Node] = set()
-        fresh = []
+        fresh: dict[Node, None] = {}
         for node in nodes:
             ancestor: Node | None = node
-            while ancestor and ancestor not in self._slots and ancestor not in found:
-                found.add(ancestor)
-                fresh.append(ancestor)
+            while ancestor and ancestor not in self._pending and ancestor not in fresh:
+                fresh[ancestor] = None
                 ancestor = ancestor.parent
         return sorted(fresh, key=lambda node: node.depth)
 
-    def _offer(self, nodes: list[Node], logits: Logits) -> None:
+    def _add_candidates(self, nodes: list[Node], logits: Logits) -> None:
         sampler = self.context.sampler
         self._logits.update(zip(nodes, logits, strict=True))
         if self.context.noisy or sampler.steers:
             imitate = sampler.tilted if self.context.coupled else sampler.filtered
             logits = altered(logits, [imitate(self._logits[node], node.branch()) for node in nodes])
-        heed = min(0.02 + 2.5 * self.skill.value, 1)  # A model that is seldom right cannot be sure.
-        for node, best, weights in zip(nodes, *top_k(logits, _WIDTH), strict=True):
-            guesses = {t: weight * heed for t, weight in zip(best, weights, strict=True) if weight}
-            node.hear(Candidates.of(self.name, self.trust, guesses))
+        for node, tokens, weights in zip(nodes, *top_k(logits, _CANDIDATES), strict=True):
+            confidences = {token: w for token, w in zip(tokens, weights, strict=True) if w}
+            node.add(Candidates.of(self.name, self.trust, confidences))
 
-    def _readable(self, tokens: list[int]) -> list[int]:
+    def _embeddable(self, tokens: Sequence[int]) -> list[int]:
         return [token if token < self.model.vocabulary else 0 for token in tokens]
-
-    def _note(self, tokens: Iterable[int]) -> None:
-        groups = {token // TOKEN_GROUP for token in tokens}
-        trims = self.trimmed and self.model.vocabulary > _FREQUENT_TOKENS
-        if trims and not (self._shortlist and groups <= self._groups):
-            self._groups |= groups
-            self._shortlist = sorted(
-                g for g in self._groups if g * TOKEN_GROUP < self.model.vocabulary
-            )

@@ -1,4 +1,4 @@
-"""Token Recycling (Luo et al. 2024): guess what the target liked when it last saw these tokens."""
+"""Token Recycling (Luo et al. 2024): drafts the target's last top tokens for the same context."""
 
 import math
 
@@ -7,7 +7,7 @@ from foredraft.core.scores import top_k
 from foredraft.drafters.context import DraftContext, Node
 
 _WIDTH = 8
-_MOST_ENTRIES = 100_000  # Which only a table that requests share can reach.
+_MAX_ENTRIES = 100_000  # Which only a table that requests share can reach.
 # How much of its old confidence the target keeps in a new context that ends in the same token, or
 # in the same two.
 _AFTER_ONE, _AFTER_TWO = 0.4, 0.7
@@ -39,9 +39,9 @@ class Recycle:
         return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
 
     def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
-        if len(self._successors) > _MOST_ENTRIES:
+        if len(self._successors) > _MAX_ENTRIES:
             self._successors.clear()
-        # Likelier nodes come first, and have the last word.
+        # Likelier nodes come first, so they are written last and win.
         rows = zip(nodes, *top_k(logits, _WIDTH), strict=True)
         for node, tokens, weights in reversed(list(rows)):
             self._successors[node.token] = self._successors[_pair(context, node)] = tokens, weights

@@ -1,136 +1,201 @@
-"""One tree from several sources, grown best first."""
+"""Builds one draft tree from several drafters, likeliest nodes first."""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from threading import Event
 
 from foredraft.control.calibration import Candidates
-from foredraft.control.policy import DraftPolicy
+from foredraft.control.policy import DraftPolicy, OpenNode, PassOption
+from foredraft.core.contracts import HiddenStateReader
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
 from foredraft.core.scores import top_k
-from foredraft.drafters.context import DraftContext, Node
+from foredraft.drafters.context import DraftContext, Node, ask
 from foredraft.drafters.lookup import PredictionLookup
 from foredraft.drafters.model import DrafterSet, DraftModel
+from foredraft.drafters.passes import Drafting
 
-# A draft model may read the prompt at once if that takes this share of the target's time for it.
-# Otherwise it waits until the gains it has missed, and twice as many to come, would pay for it.
-_CATCH_UP_SHARE, _FORESIGHT = 0.04, 3
-_LEAST_SKILL = 0.2  # Under this it has to pass an audition first.
-_PREDICTED = 8  # Tokens of a prediction that the text is following are tried at any price.
+_RECENT_MEMORY = 0.8
+_PREDICTED = 8  # Tokens of a prediction that the text is following are verified at any cost.
 
 
 @dataclass(frozen=True)
 class Selection:
     nodes: list[Node]  # Likeliest first, so the root leads and parents precede children.
-    bar: float  # The chance that a newcomer has to beat.
-
-
-@dataclass(frozen=True)
-class Consultation:
-    """A pass that a draft model could make."""
-
-    model: DraftModel
-    nodes: list[Node]
-    seconds: float
-    profit: float  # Expected tokens, less those that the time would have made otherwise.
+    threshold: float  # The acceptance probability that another node needs to join them.
 
 
 class TreeDrafter:
-    """Asks the free sources at every node, and a draft model while its pass should pay.
+    """Asks the model-free drafters at every node, and a draft model when the policy says so.
 
-    A pass scores all the nodes that the model has not seen, whoever guessed them. So cheap guesses
-    speed up a costly drafter, and the costly one weeds them for the target: a hierarchy of any
-    depth is one tree, on which the cheapest model works first.
+    A pass scores all the nodes that the model has not seen, whoever proposed them. So cheap
+    drafters speed up a costly one, and the costly one filters their tokens for the target: a
+    hierarchy of any depth is one tree, on which the cheapest model works first.
     """
 
     def __init__(self, drafters: DrafterSet, context: DraftContext, policy: DraftPolicy) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._drafters, self._members = drafters, drafters.members()
-        self._context, self._clock, self._cost = context, policy.clock, policy.cost
-        self._odds = policy.odds(context.regime)
+        self._drafters, self._all = drafters, drafters.with_subdrafts()
+        self._context, self._policy = context, policy
+        self._calibrator = policy.calibrator(context.regime)
         self._nodes: list[Node] = []  # Of the current draft, root first.
-        self._recent = 0.0  # The longest accepted branch of late.
-        self._prediction = next((s for s in drafters.free if isinstance(s, PredictionLookup)), None)
-        self._born: float | None = self._clock()
-        policy.expect_new_text()
+        self._prompt_length, self._room = len(context.text), 0
+        self._seconds: dict[str, float] = defaultdict(float)  # Of the model-free drafters.
+        self._prediction = next(
+            (each for each in drafters.model_free if isinstance(each, PredictionLookup)), None
+        )
+        self._recent = 0.0  # The longest accepted path of late.
+        parts = [*self._all.model_free, *self._all.models]
+        self.readers = [part for part in parts if isinstance(part, HiddenStateReader)]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return self._seconds | {
+            each.name: each.seconds for each in self._all.models if each.seconds
+        }
 
     def prepare(self) -> bool:
-        """Does a slice of a draft model's long prefill. True if it is ready to propose."""
-        for model in self._members.models:
-            if model.prefilling:
-                with self._timing(model.name):
-                    if not model.advance_prefill():
-                        return False
-        return True
+        return all(model.advance_prefill() for model in self._all.models)
 
-    def propose(self, budget: Budget) -> Draft:
-        # However sure the drafters are, they must earn their way to long branches.
-        budget = replace(budget, depth=min(budget.depth, int(2 + 3 * self._recent)))
-        for model in self._members.models:
-            budget = budget.priced_at(model.record.chain_rate(model.skill.value))
-        self._nodes = self._grow(node := self._root(), self._members.models, budget).nodes
+    def propose(self, budget: Budget) -> Drafting[Draft]:
+        node = self._begin_step(budget)
+        models = [(each.estimates, each.acceptance.value) for each in self._all.models]
+        budget = self._policy.tree_budget(budget, models, self._recent)
+        self._nodes = yield from self._grow(node, self._all.models, budget)
         while node.depth < budget.depth and (token := self._predicted(node)) is not None:
             if (node := node.child(token)) not in self._nodes:
                 self._nodes.append(node)
         index = {node: i for i, node in enumerate(self._nodes, start=ROOT)}
         return Draft(
             [
-                Guess(node.token, index[parent], author(parent.offers.values(), node.token))
+                Guess(node.token, index[parent], proposer(parent.candidates.values(), node.token))
                 for node in self._nodes
                 if (parent := node.parent)
             ]
         )
 
-    def work_ahead(self, done: Event) -> None:
+    def draft_ahead(self, done: Event) -> None:
         """While the target verifies, the first draft model goes on from the likeliest branch."""
-        if (
-            self._nodes
-            and self._drafters.models
-            and not self._drafters.models[0].catch_up_seconds()
-        ):
+        models = self._drafters.models
+        if self._nodes and models and not models[0].prefill_seconds():
             leaf = self._nodes[0]
             for node in self._nodes:
                 if node.parent is leaf:
                     leaf = node
-            self._drafters.models[0].work_ahead(leaf, done)
+            models[0].draft_ahead(leaf, done)
 
     def observe(self, draft: Draft, verdict: Verdict, logits: Logits) -> None:
         nodes, self._nodes = self._nodes or [Node(self._context.text[-1])], []
         path = [nodes[node + 1] for node in (ROOT, *verdict.path)]
-        came = [*(node.token for node in path[1:]), verdict.next_token]
-        self._recent = max(len(verdict.path), 0.8 * self._recent)
-        for node, token in zip(path, came, strict=True):
-            self._learn(node, token)
-        for source in self._members.free:
-            with self._timing(source.name):
-                source.observe(self._context, nodes, logits)
-        if self._members.models:
+        written = [*(node.token for node in path[1:]), verdict.next_token]
+        self._recent = max(len(verdict.path), _RECENT_MEMORY * self._recent)
+        for node, token in zip(path, written, strict=True):
+            self._update_estimates(node, token)
+        for drafter in self._all.model_free:
+            started = self._policy.clock()
+            drafter.observe(self._context, nodes, logits)
+            self._seconds[drafter.name] += self._policy.clock() - started
+        if self._all.models:
             last = verdict.path[-1] + 1 if verdict.path else 0
-            favoured = came + top_k(logits[last : last + 1], 2)[0][0]
-            for model in self._members.models:
-                model.settle(path, verdict.next_token, favoured)
-                if self._born is not None:
-                    model.savings = _CATCH_UP_SHARE * self._prompt_seconds(self._born)
-        self._born = None
+            likely = written + top_k(logits[last : last + 1], 2)[0][0]
+            for model in self._all.models:
+                model.end_step(path, verdict.next_token, likely)
         nodes[0].dissolve()
 
-    def _prompt_seconds(self, born: float) -> float:
-        """The target's time for the prompt, without that for other requests meanwhile."""
-        elapsed = self._clock() - born
-        if self._context.source or not self._cost.passes:
-            return elapsed
-        return min(elapsed, 1.5 * self._cost.seconds(len(self._context.text)))
-
-    def _root(self) -> Node:
+    def _begin_step(self, budget: Budget) -> Node:
+        """Gives the root."""
         while not self.prepare():  # For a caller that has the engine to itself.
             pass
-        root = Node(self._context.text[-1])
-        for model in self._members.models:
-            model.resume(root)
+        root, self._room = Node(self._context.text[-1]), budget.depth
+        for model in self._all.models:
+            model.begin_step(root)
         return root
+
+    def _grow(
+        self, root: Node, models: Sequence[DraftModel], budget: Budget
+    ) -> Drafting[list[Node]]:
+        selection = self._select(root, budget)
+        while model := self._next_model(models, selection, budget):
+            yield from model.score(_open_nodes(model, selection, budget))
+            selection = self._select(root, budget)
+        return selection.nodes
+
+    def _select(self, root: Node, budget: Budget) -> Selection:
+        """The likeliest nodes, as many as make the sum of probability less floor greatest."""
+        floors, least = budget.floors, min(budget.floors)
+        nodes: list[Node] = []
+        frontier: list[tuple[float, int, Node, int]] = []  # -probability, order, parent, token
+        node, order, root.probability = root, 0, 1.0
+        taken, deficit = 0, 0.0  # The best count so far, and what the nodes after it have lost.
+        while True:
+            nodes.append(node)
+            if node.depth < budget.depth and not self._context.ends_at(node):
+                for probability, token in self._ranked(node):
+                    if (probability := probability * node.probability) < least:
+                        break
+                    heapq.heappush(frontier, (-probability, order := order + 1, node, token))
+            left = floors[len(nodes) - 1 :]
+            if not frontier or not left:
+                break
+            # A node under its floor may open the way to cheaper ones, and none is likelier.
+            probability = -frontier[0][0]
+            if not any(gain >= deficit for gain in accumulate(probability - f for f in left)):
+                break
+            _, _, parent, token = heapq.heappop(frontier)
+            node = parent.child(token)
+            node.probability = probability
+            if (deficit := deficit + left[0] - probability) <= 0:
+                taken, deficit = len(nodes), 0.0
+        return Selection(nodes[: taken + 1], min([nodes[taken].probability, *floors[taken:][:1]]))
+
+    def _next_model(
+        self, models: Sequence[DraftModel], selection: Selection, budget: Budget
+    ) -> DraftModel | None:
+        """The draft model whose pass the policy wants now."""
+        options = {
+            model: PassOption(
+                model.estimates,
+                model.acceptance.value,
+                [self._summary(node) for node in nodes],
+                len(nodes) + model.short_backlog,
+                bool(self._all.model_free),
+                model.prefill_seconds(),
+            )
+            for model in models
+            if not model.prefilling and (nodes := _open_nodes(model, selection, budget))
+        }
+        written = len(self._context.text) - self._prompt_length
+        chosen = self._policy.choose_pass(
+            list(options.values()), selection.threshold, budget.rate, written, self._room
+        )
+        for model, option in options.items():
+            if option is chosen:
+                model.schedule_prefill()
+                return None if model.prefilling else model
+        for model in options:
+            if self._policy.may_probe(model.estimates, model.probe_seconds()):
+                model.probe()
+        return None
+
+    def _summary(self, node: Node) -> OpenNode:
+        scored = (m.acceptance.value for m in self._all.models if m.name in node.candidates)
+        best_child = ranked[0][0] if (ranked := self._ranked(node)) else 0.0
+        return OpenNode(node.probability, best_child, max(scored, default=0))
+
+    def _ranked(self, node: Node) -> list[tuple[float, int]]:
+        if node.ranked is None:
+            for drafter in self._all.model_free:
+                if drafter.name not in node.candidates:
+                    started = self._policy.clock()
+                    ask(drafter, self._context, node)
+                    self._seconds[drafter.name] += self._policy.clock() - started
+            node.ranked = self._rank(node.candidates.values())
+        return node.ranked
+
+    def _rank(self, proposals: Iterable[Candidates]) -> list[tuple[float, int]]:
+        probabilities = self._calibrator.probabilities(proposals)
+        return sorted(((p, token) for token, p in probabilities.items()), reverse=True)
 
     def _predicted(self, node: Node) -> int | None:
         if self._prediction is None or node.depth >= _PREDICTED or self._context.ends_at(node):
@@ -138,138 +203,27 @@ class TreeDrafter:
         self._ranked(node)
         return self._prediction.expects(node)
 
-    def _learn(self, node: Node, token: int) -> None:
-        offers = [offer for offer in node.offers.values() if offer.log_odds]
-        if models := [model for model in self._members.models if model.name in node.offers]:
-            free = [offer for offer in offers if all(offer.drafter != m.name for m in models)]
-            if not (ranked := self._pool(free)) or ranked[0][1] != token:
+    def _update_estimates(self, node: Node, token: int) -> None:
+        if models := [model for model in self._all.models if model.name in node.candidates]:
+            names = {model.name for model in models}
+            model_free = [each for name, each in node.candidates.items() if name not in names]
+            if not (ranked := self._rank(model_free)) or ranked[0][1] != token:
                 for model in models:
-                    model.skill.add(self._pick(model, node) == token, 1)
-            if len(free) < len(offers):
-                # They must stay calibrated by themselves, to judge when a model is needed.
-                self._odds.learn(free, token)
-        self._odds.learn(offers, token)
+                    model.acceptance.add(self._best_token(model, node) == token, 1)
+            # They must stay calibrated by themselves, to show where a draft model is needed.
+            if self._policy.tuning.calibrate_alone:
+                self._calibrator.update(model_free, token)
+        self._calibrator.update(node.candidates.values(), token)
 
-    def _pick(self, model: DraftModel, node: Node) -> int | None:
-        """The one token that a model staked on."""
-        return node.offers[model.name].best
-
-    def _grow(self, root: Node, models: Sequence[DraftModel], budget: Budget) -> Selection:
-        selection = self._select(root, budget)
-        while choice := self._choose(self._options(models, selection, budget), budget):
-            with self._timing(choice.model.name):
-                choice.model.score(choice.nodes)
-            selection = self._select(root, budget)
-        return selection
-
-    def _select(self, root: Node, budget: Budget) -> Selection:
-        """The likeliest nodes under a root, for as long as each is worth its row."""
-        floors, least = budget.floors, min(budget.floors)
-        nodes: list[Node] = []
-        frontier: list[tuple[float, int, Node, int]] = []  # -chance, order, parent, token
-        node, order = root, 0
-        root.chance = 1.0
-        while True:
-            nodes.append(node)
-            if node.depth < budget.depth and not self._context.ends_at(node):
-                for chance, token in self._ranked(node):
-                    if (chance := chance * node.chance) < least:
-                        break
-                    heapq.heappush(frontier, (-chance, order := order + 1, node, token))
-            taken = len(nodes) - 1
-            if taken == len(floors):
-                return Selection(nodes, node.chance)
-            if not frontier or -frontier[0][0] < floors[taken]:
-                return Selection(nodes, min(node.chance, floors[taken]))
-            loss, _, parent, token = heapq.heappop(frontier)
-            node = parent.child(token)
-            node.chance = -loss
-
-    def _ranked(self, node: Node) -> list[tuple[float, int]]:
-        if node.ranked is None:
-            for source in self._members.free:
-                if source.name not in node.offers:
-                    with self._timing(source.name):
-                        guesses = source.candidates(self._context, node)
-                        node.hear(Candidates.of(source.name, source.trust, guesses))
-            node.ranked = self._pool(node.offers.values())
-        return node.ranked
-
-    def _pool(self, offers: Iterable[Candidates]) -> list[tuple[float, int]]:
-        chances = self._odds.chances([offer for offer in offers if offer.log_odds])
-        return sorted(((chance, token) for token, chance in chances.items()), reverse=True)
-
-    def _options(
-        self, models: Sequence[DraftModel], selection: Selection, budget: Budget
-    ) -> list[Consultation]:
-        """Those that earn most for their time come first."""
-        options = []
-        for model in models:
-            if model.prefilling:
-                continue
-            if nodes := [
-                n for n in selection.nodes if n.depth < budget.depth and model.can_score(n)
-            ]:
-                gain = sum(self._lift(model, node, selection.bar) for node in nodes)
-                if model.skill.value < _LEAST_SKILL and model.catch_up_seconds():
-                    gain = 0
-                seconds = model.pass_seconds(len(nodes))
-                options.append(Consultation(model, nodes, seconds, gain - budget.rate * seconds))
-        return sorted(options, key=lambda option: -option.profit / option.seconds)
-
-    def _lift(self, model: DraftModel, node: Node, bar: float) -> float:
-        """The tokens that a model's opinion on a node should add, less the rows that they take."""
-        if (skill := model.skill.value) == 0 or node.chance <= bar:
-            return 0.0
-        heard = [other.skill.value for other in self._members.models if other.name in node.offers]
-        known = max(heard, default=0)
-        rescue = max(skill - known, 0) / max(1 - known, 0.01)
-        doubt = 1 - ranked[0][0] if (ranked := self._ranked(node)) else 1
-        # The confidence of its first guess varies around its skill, and counts only above the bar.
-        # Its other guesses count where the bar is low, and free guesses may follow any of them.
-        room = 1 - bar / node.chance
-        worth: float = room ** (1 / skill) + (1 - skill) * room**8
-        return node.chance * doubt * rescue * worth * (1.2 if self._members.free else 1)
-
-    def _choose(self, options: list[Consultation], budget: Budget) -> Consultation | None:
-        """A model that is due another try, or else the best that pays."""
-        for option in options:
-            model = option.model
-            if not model.catch_up_seconds():
-                if model.record.credit >= option.seconds and option.nodes[0].parent is None:
-                    model.record.credit = 0
-                    return option
-            elif option.profit <= 0 and model.record.credit >= model.audition_seconds():
-                model.record.credit = 0
-                with self._timing(model.name):
-                    model.audition()
-        for option in options:
-            if option.profit > 0:
-                model, catch_up = option.model, option.model.catch_up_seconds()
-                if catch_up:  # Waiting forgoes the profit, and adds a token to the reading.
-                    model.savings += _FORESIGHT * option.profit / budget.rate
-                    model.savings += (
-                        catch_up / max(model.lag(), 1) if self._context.source is None else 0
-                    )
-                    if self._context.source and self._context.source.samples is not None:
-                        # Speech gives the free drafters nothing to copy, and its text grows with
-                        # the encoder's work. So waiting would teach nothing.
-                        model.savings = catch_up
-                if model.savings >= catch_up:
-                    model.savings -= catch_up
-                    model.record.credit = 0
-                    model.schedule_prefill()
-                    if not model.prefilling:
-                        return option
-        return None
-
-    @contextmanager
-    def _timing(self, name: str) -> Iterator[None]:
-        started = self._clock()
-        yield
-        self.seconds[name] += self._clock() - started
+    def _best_token(self, model: DraftModel, node: Node) -> int | None:
+        return node.candidates[model.name].best
 
 
-def author(offers: Iterable[Candidates], token: int) -> str:
-    """The drafter that was surest of a token."""
-    return max((o for o in offers if token in o.log_odds), key=lambda o: o.log_odds[token]).drafter
+def _open_nodes(model: DraftModel, selection: Selection, budget: Budget) -> list[Node]:
+    return [node for node in selection.nodes if node.depth < budget.depth and model.can_score(node)]
+
+
+def proposer(proposals: Iterable[Candidates], token: int) -> str:
+    """The drafter that was most confident of a token."""
+    having = (each for each in proposals if token in each.log_odds)
+    return max(having, key=lambda each: each.log_odds[token]).drafter

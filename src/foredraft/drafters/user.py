@@ -1,15 +1,21 @@
 """A user's own drafter, timed, and held to the contract."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral
 
 import numpy as np
 
-from foredraft.core.contracts import Drafter
+from foredraft.core.contracts import (
+    Drafter,
+    HiddenStateModel,
+    HiddenStateReader,
+    Model,
+)
 from foredraft.core.draft import ROOT, Budget, Draft, Guess, Logits, Verdict
 from foredraft.core.errors import InputError, shown
 from foredraft.drafters.context import DraftContext
+from foredraft.drafters.passes import Drafting
 
 MakeDrafter = Callable[[list[int]], Drafter]  # Given the request's text, which goes on growing.
 
@@ -19,7 +25,7 @@ class UserDrafter:
         self,
         make: MakeDrafter,
         context: DraftContext,
-        vocabulary: int,
+        target: Model,
         chains_only: bool,
         gamma: int | None,
         clock: Callable[[], float],
@@ -28,11 +34,19 @@ class UserDrafter:
         self._name = type(self._inner).__name__
         if not all(hasattr(self._inner, method) for method in ("propose", "observe")):
             raise InputError(f"A drafter needs propose and observe, and {self._name} lacks one.")
-        self._vocabulary, self._chains_only, self._gamma = vocabulary, chains_only, gamma
+        self._vocabulary, self._chains_only, self._gamma = target.vocabulary, chains_only, gamma
         self._clock = clock
         self.seconds = {self._name: 0.0}
+        self.readers: list[HiddenStateReader] = []
+        if isinstance(self._inner, HiddenStateReader):
+            self._require_layers(self._inner.layers, target)
+            self.readers.append(self._inner)
 
-    def propose(self, budget: Budget) -> Draft:
+    def prepare(self) -> bool:
+        return True
+
+    def propose(self, budget: Budget) -> Drafting[Draft]:
+        yield from ()  # It runs any model of its own by itself.
         budget = replace(budget, depth=min(budget.depth, self._gamma or budget.depth))
         started = self._clock()
         draft = self._inner.propose(budget)
@@ -51,7 +65,9 @@ class UserDrafter:
             if not ROOT <= guess.parent < node:
                 raise self._fault("a token before its parent. Put parents first")
             if self._chains_only and guess.parent != node - 1:
-                raise self._fault("a tree, but the rule takes one chain. Let verify be match")
+                raise self._fault(
+                    "a tree, but the verification rule takes one chain. Set verify to match"
+                )
         named = [
             replace(g, token=int(g.token), drafter=g.drafter or self._name) for g in draft.guesses
         ]
@@ -62,5 +78,14 @@ class UserDrafter:
         self._inner.observe(draft, verdict, logits)
         self.seconds[self._name] += self._clock() - started
 
+    def _require_layers(self, layers: Sequence[str], target: Model) -> None:
+        known = target.layers if isinstance(target, HiddenStateModel) else ()
+        if not isinstance(layers, list | tuple) or not all(layer in known for layer in layers):
+            having = f"{known[0]}, {known[1]} to {known[-2]}, and {known[-1]}" if known else "none"
+            raise InputError(
+                f"{self._name}.layers must list layers of the target, not {shown(layers)}. The "
+                f"target gives the hidden states of {having}."
+            )
+
     def _fault(self, what: str) -> InputError:
-        return InputError(f"{self._name} guessed {what}.")
+        return InputError(f"{self._name} proposed {what}.")

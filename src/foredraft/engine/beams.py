@@ -1,17 +1,18 @@
 """Beam search, by the rules of transformers.
 
-Guesses only fetch the logits of nodes that the search may come to. It goes on for as long as it has
-those of all its beams, so its result is the same with any guesses or with none.
+Draft tokens only fetch the logits of nodes that the search may come to. It goes on for as long as
+it has those of all its beams, so its result is the same with any draft or with none.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from foredraft.core.contracts import Cache, Segment
+from foredraft.core.batching import PassInput
+from foredraft.core.contracts import Cache, PassOutput
 from foredraft.core.draft import Budget, Draft, Logits
 from foredraft.core.pausing import NotReadyError
 from foredraft.core.results import Logprob
@@ -20,8 +21,9 @@ from foredraft.core.scores import log_softmax, logprob_of, top_k
 from foredraft.drafters.beams import BeamDrafter, Beams, Level
 from foredraft.drafters.branches import SeparateBranches, SharedBranches
 from foredraft.drafters.context import Node
+from foredraft.drafters.passes import Drafting
 from foredraft.engine.answer import Answer
-from foredraft.engine.sequence import drafted
+from foredraft.engine.sequence import segment_for
 
 
 @dataclass(frozen=True)
@@ -38,53 +40,55 @@ class BeamSearch:
         cache: Cache,
         drafter: BeamDrafter | None,
         answer: Answer,
-        rules: BeamOptions,
+        options: BeamOptions,
         reopen: Callable[[], Cache] | None = None,
     ) -> None:
-        """`reopen` gives more caches, for a model that cannot check a tree."""
+        """`reopen` gives more caches, for a model that cannot verify a tree."""
         self.answer, self.decoding = answer, False
-        self._sampler, self._cache, self._drafter, self._rules = sampler, cache, drafter, rules
+        self._sampler, self._cache, self._drafter, self._options = sampler, cache, drafter, options
         self._root = root = Node(sampler.text[-1])
-        self._most = answer.max_length - len(sampler.text)
+        self._max_tokens = answer.max_length - len(sampler.text)
         self._branches = (
             SeparateBranches(cache, root, reopen) if reopen else SharedBranches(cache, root)
         )
         self._running: Beams = {root: 0.0}
         self._finished: list[tuple[float, Node]] = []  # Best first, by their penalised scores.
-        self._logits: dict[Node, Logits] = {}  # Of the running beams, and of guesses past them.
+        # Of the running beams, and of draft tokens after them.
+        self._logits: dict[Node, Logits] = {}
         self._logprobs: dict[Node, Logprob] = {}
-        self._guessed: dict[Node, str] = {}  # Guesses that no beam has come to yet,
-        self._credited: dict[Node, str] = {}  # and those that one has.
+        self._drafted: dict[Node, str] = {}  # Draft tokens that no beam has come to yet,
+        self._accepted: dict[Node, str] = {}  # and those that one has.
         self._nodes: list[Node] = []  # Of the pass under way,
-        self._levels: list[Level] = []  # which holds these guesses.
+        self._levels: list[Level] = []  # which holds this draft.
         self._steps = 0  # That the search has taken with its logits.
 
-    def due(self, spare: int) -> int:
+    def due(self, budget: int) -> int:
         if self.decoding:
             return sum(node not in self._logits for node in self._running)
-        return min(len(self._sampler.text) - self._cache.length, spare)
+        return min(len(self._sampler.text) - self._cache.length, budget)
 
-    def extend(self, rows: int, plan: Callable[[int], Budget]) -> Sequence[Segment]:
+    def draft(self, tokens: int, budget: Callable[[int], Budget]) -> Drafting[PassInput]:
         if not self.decoding:
             self._nodes = [self._root]
-            return [drafted(self._cache, self._sampler.text, rows, Draft())]
+            return PassInput([segment_for(self._cache, self._sampler.text, tokens, Draft())])
         if self._drafter and not self._drafter.prepare():
             raise NotReadyError
         self._branches.prune(list(self._running))
         self._nodes, self._levels = [n for n in self._running if n not in self._logits], []
         if self._drafter and isinstance(self._branches, SharedBranches):
-            budget = plan(self._most - self._nodes[0].depth - 1)
-            self._levels = self._drafter.propose(
-                self._running, self._rules.beams, budget, self._branches
+            depth = self._max_tokens - self._nodes[0].depth - 1
+            self._levels = yield from self._drafter.propose(
+                self._running, self._options.beams, budget(depth), self._branches
             )
         for level in self._levels:
             fresh = [node for node in level.beams if node not in self._logits]
             self._nodes += fresh
-            self._guessed |= dict.fromkeys(fresh, level.drafter)
+            self._drafted |= dict.fromkeys(fresh, level.drafter)
             self.answer.counter.count_drafted(level.drafter, len(fresh), 0)
-        return self._branches.segments(self._nodes)
+        return PassInput(self._branches.segments(self._nodes))
 
-    def settle(self, logits: Logits, clock: Callable[[], float]) -> int:
+    def verify(self, output: PassOutput, clock: Callable[[], float]) -> int:
+        logits = output.logits
         if not self.decoding:
             self._cache.commit(range(self._cache.pending))
             if not len(logits):
@@ -95,9 +99,9 @@ class BeamSearch:
         counter = self.answer.counter
         while self._running and self._running.keys() <= self._logits.keys():
             self._advance()
-            for node in self._running.keys() & self._guessed.keys():
-                self._credited[node] = self._guessed.pop(node)
-                counter.count_drafted(self._credited[node], 0, 1)
+            for node in self._running.keys() & self._drafted.keys():
+                self._accepted[node] = self._drafted.pop(node)
+                counter.count_drafted(self._accepted[node], 0, 1)
             if self._steps < len(self._levels) and self._running:
                 counter.count_verified(self._steps, self._running.keys() <= self._logits.keys())
             self._steps += 1
@@ -105,12 +109,12 @@ class BeamSearch:
         counter.step(clock())
         if not self._running:
             self._conclude()
-        return steps * self._rules.beams
+        return steps * self._options.beams
 
     def _advance(self) -> None:
-        rules, answer, before = self._rules, self.answer, self._running
+        options, answer, before = self._options, self.answer, self._running
         # Enough that the beams stay full even if each one's best tokens end it.
-        wanted = max(2, 1 + len(answer.end_tokens)) * rules.beams
+        wanted = max(2, 1 + len(answer.end_tokens)) * options.beams
         candidates = [each for node in before for each in self._candidates(node, wanted)]
         candidates.sort(key=lambda candidate: -candidate[0])
         running: dict[Node, float] = {}
@@ -118,19 +122,18 @@ class BeamSearch:
         for rank, (score, parent, token) in enumerate(candidates[:wanted]):
             node = parent.child(token)
             ends = token in answer.end_tokens or answer.detokenizer.would_stop(node.branch)
-            if not ends and length < self._most:
+            if not ends and length < self._max_tokens:
                 running[node] = score
-            elif rank < rules.beams:
-                self._finished.append((score / length**rules.length_penalty, node))
+            elif rank < options.beams:
+                self._finished.append((score / length**options.length_penalty, node))
             if answer.alternatives is not None:
                 self._logprobs[node] = logprob_of(self._logits[parent], token, answer.alternatives)
-            if len(running) == rules.beams:
+            if len(running) == options.beams:
                 break
-        self._finished = sorted(self._finished, key=lambda each: -each[0])[: rules.beams]
+        self._finished = sorted(self._finished, key=lambda each: -each[0])[: options.beams]
         if not running and not self._finished:
-            self._sampler.draw(
-                self._logits[node := next(iter(before))], node.branch()
-            )  # It raises.
+            node = next(iter(before))
+            self._sampler.draw(self._logits[node], node.branch())  # It raises, with the cause.
         if self._drafter:
             self._drafter.observe(before, [self._logits[node] for node in before], running)
         self._running = running if running and self._can_improve(running, length) else {}
@@ -148,18 +151,18 @@ class BeamSearch:
         return [(s, node, t) for s, t in zip(totals, tokens, strict=True) if math.isfinite(s)]
 
     def _can_improve(self, running: Beams, length: int) -> bool:
-        rules = self._rules
-        if len(self._finished) < rules.beams:
+        options = self._options
+        if len(self._finished) < options.beams:
             return True
-        if rules.early_stopping == "never" and rules.length_penalty > 0:
-            length = self._most
-        hope: float = max(running.values()) / length**rules.length_penalty
-        return rules.early_stopping is not True and hope > self._finished[-1][0]
+        if options.early_stopping == "never" and options.length_penalty > 0:
+            length = self._max_tokens
+        bound: float = max(running.values()) / length**options.length_penalty
+        return options.early_stopping is not True and bound > self._finished[-1][0]
 
     def _conclude(self) -> None:
         node = self._root
         for token in self._finished[0][1].branch():
-            drafter = self._credited.get(node := node.children[token], "")
+            drafter = self._accepted.get(node := node.children[token], "")
             origin: Literal["guess", "plain"] = "guess" if drafter else "plain"
             if reason := self.answer.add(token, origin, drafter, self._logprobs.get(node)):
                 break

@@ -1,37 +1,40 @@
-"""Every pass extends cached prefixes by small trees. Prefill and plain decoding are such trees."""
+"""Every pass extends KV caches by small trees. Prefill and plain decoding are such trees."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Event
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from foredraft.control.policy import DraftPolicy
-from foredraft.core.contracts import OVERTAKING, PREFILL_CHUNK, Model, Segment, SequenceGroup
-from foredraft.core.draft import Logits
+from foredraft.core.batching import PassInput, forward_batch
+from foredraft.core.contracts import OVERTAKING, PREFILL_CHUNK, Model, PassOutput
 from foredraft.core.errors import whereabouts
 from foredraft.core.pausing import NotReadyError, waiting_at_most
+from foredraft.drafters.passes import DraftPass, run_batch
+from foredraft.engine.group import SequenceGroup
 
-_PREFILL_BESIDE_STREAMS = 48  # Rows a pass, so that running texts keep moving.
-_ALL_ROWS = 1 << 30
-# For how long drafting, and then verifying, may wait for grammars. Beside other jobs it is the time
-# of a pass, or this if that is more.
+_PREFILL_BESIDE_DECODING = 48  # Tokens a pass, so that running answers keep moving.
+_ALL_TOKENS = 1 << 30
+# For how long drafting, and then verifying, may wait for grammars. Beside other requests it is the
+# time of a pass, or this if that is more.
 _PATIENCE_SECONDS, _PATIENCE_ALONE = 0.02, 0.5
-_IDLE_SECONDS = 0.002  # Between steps in which every job waits.
+_IDLE_SECONDS = 0.002  # Between steps in which every request waits.
 
 Failed = Callable[[SequenceGroup, Exception], None]
-OverlappedWork = Callable[
-    [Event], None
-]  # Work for another thread, which stops soon after the event.
-
+OverlappedWork = Callable[[Event], None]  # For another thread. It stops soon after the event.
+Input = TypeVar("Input")
+Output = TypeVar("Output")
 
 log = logging.getLogger("foredraft")
 
 
-def _reraise(job: SequenceGroup, error: Exception) -> None:
+def _reraise(group: SequenceGroup, error: Exception) -> None:
     raise error
 
 
@@ -41,129 +44,145 @@ class Engine:
         self.policy = policy
         self.pass_seconds = 0.0
         self._last_pass = 0.0  # In seconds.
-        # Jobs that have had their pass, and wait for a grammar to verify it.
-        self._unsettled: WeakKeyDictionary[SequenceGroup, Logits] = WeakKeyDictionary()
+        # Those that have had their pass, and wait for a grammar to verify it.
+        self._unverified: WeakKeyDictionary[SequenceGroup, PassOutput] = WeakKeyDictionary()
 
     def step(
         self,
-        jobs: Sequence[SequenceGroup],
-        asides: Mapping[SequenceGroup, OverlappedWork] = {},
+        groups: Sequence[SequenceGroup],
+        overlapped: Mapping[SequenceGroup, OverlappedWork] = {},
         failed: Failed = _reraise,
         waiting: int = 0,
     ) -> None:
-        """Advance unfinished jobs with one pass of the target, during which their asides run.
-
-        `waiting` more are soon to join, which makes time dearer.
-        """
+        """Draft, run the target once, and verify. `waiting` more requests are soon to join."""
         clock = self.policy.clock
         started = clock()
-        unsettled = {job: self._unsettled.pop(job) for job in jobs if job in self._unsettled}
-        ready = [job for job in jobs if job not in unsettled]
-        due = _share_rows(ready)
-        needed = waiting + sum(due[job] if job.decoding else 1 for job in ready)
-        decoding, alone = all(job.decoding for job in due), len(jobs) + waiting == 1
+        late = {group: self._unverified.pop(group) for group in groups if group in self._unverified}
+        ready = [group for group in groups if group not in late]
+        due = _schedule_tokens(ready)
+        decoding = [group for group in due if group.decoding]
+        sequences = sum(due[group] if group.decoding else 1 for group in ready)
+        if decoding:
+            self.policy.begin_step(sum(due.values()), sequences + waiting, len(decoding))
+        alone = len(groups) + waiting == 1
         patience = _PATIENCE_ALONE if alone else max(self._last_pass, _PATIENCE_SECONDS)
         with waiting_at_most(patience):
-            segments = self._extend(due, needed, alone, failed)
+            inputs = self._draft(due, failed)
 
         drafted = clock()
-        with _meanwhile({job: asides[job] for job in segments if job in asides}, failed):
-            logits = self._forward(segments, failed)
+        with _meanwhile({g: work for g, work in overlapped.items() if g in inputs}, failed):
+            outputs = _together(partial(forward_batch, self.model), inputs, failed)
         self._last_pass = clock() - drafted
         self.pass_seconds += self._last_pass
-        tokens = 0
         with waiting_at_most(patience):
-            for job, own in (logits | unsettled).items():
-                with _guarding(job, failed):
-                    try:
-                        tokens += job.settle(own, clock)
-                    except NotReadyError:
-                        self._unsettled[job] = own
+            written = self._verify(outputs | late, failed)
 
         finished = clock()
-        if len(logits) == len(due) > 0 and not any(job in self._unsettled for job in due):
-            rows = sum(len(segment.tokens) for own in segments.values() for segment in own)
-            self.policy.cost.record(rows, finished - drafted)
-            if decoding:
-                self.policy.record_step(tokens, finished - started)
-        elif not (due or tokens):
+        if len(outputs) == len(due) > 0 and not any(group in self._unverified for group in due):
+            tokens = sum(each.tokens for each in inputs.values())
+            self.policy.cost.record(tokens, finished - drafted)
+            if len(decoding) == len(due):
+                draft_tokens = tokens - sum(due.values())
+                self.policy.record_step(sequences, draft_tokens, written, finished - started)
+        elif not (due or written):
             time.sleep(_IDLE_SECONDS)
 
-    def _extend(
-        self, due: Mapping[SequenceGroup, int], needed: int, alone: bool, failed: Failed
-    ) -> dict[SequenceGroup, Sequence[Segment]]:
-        rows, rivals = sum(due.values()), sum(job.decoding for job in due)
-        segments: dict[SequenceGroup, Sequence[Segment]] = {}
-        for job in due:
-            with _guarding(job, failed), suppress(NotReadyError):
-                plan = partial(self.policy.plan, rows, needed, rivals=rivals, alone=alone)
-                segments[job] = job.extend(due[job], plan)
-            rows += sum(len(segment.tokens) for segment in segments.get(job, ())) - due[job]
-            rivals -= job.decoding
-        return segments
+    def _draft(
+        self, due: Mapping[SequenceGroup, int], failed: Failed
+    ) -> dict[SequenceGroup, PassInput]:
+        """All draft side by side. Each round runs one pass of each draft model that is wanted."""
+        drafting = {group: group.draft(due[group], self.policy.budget) for group in due}
+        inputs: dict[SequenceGroup, PassInput] = {}
+        replies: dict[SequenceGroup, Any] = dict.fromkeys(due)  # None starts a generator.
+        while replies:
+            self.policy.drafting = sum(group.decoding for group in replies)
+            batches: dict[Hashable, dict[SequenceGroup, DraftPass]] = defaultdict(dict)
+            for group, reply in replies.items():
+                with _guarding(group, failed), suppress(NotReadyError):
+                    try:
+                        wanted = drafting[group].send(reply)
+                        batches[wanted.batch_key][group] = wanted
+                    except StopIteration as end:
+                        inputs[group] = end.value
+            replies = {}
+            for batch in batches.values():
+                replies |= _together(partial(run_batch, clock=self.policy.clock), batch, failed)
+        return {group: inputs[group] for group in due if group in inputs}
 
-    def _forward(
-        self, segments: Mapping[SequenceGroup, Sequence[Segment]], failed: Failed
-    ) -> dict[SequenceGroup, Logits]:
-        logits: dict[SequenceGroup, Logits] = {}
-        if len(segments) > 1:
-            try:
-                joined = self.model.forward([each for own in segments.values() for each in own])
-                for job, own in segments.items():
-                    outputs = sum(segment.outputs for segment in own)
-                    logits[job], joined = joined[:outputs], joined[outputs:]
-                return logits
-            except Exception as error:  # Each then goes alone, which shows whose fault it is.
-                log.warning(
-                    "A pass for %d requests is repeated for each alone, since it failed with %s",
-                    len(segments),
-                    whereabouts(error),
-                )
-        for job, own in segments.items():
-            with _guarding(job, failed):
-                logits[job] = self.model.forward(own)
-        return logits
+    def _verify(self, outputs: Mapping[SequenceGroup, PassOutput], failed: Failed) -> int:
+        written = 0
+        for group, output in outputs.items():
+            with _guarding(group, failed):
+                try:
+                    written += group.verify(output, self.policy.clock)
+                except NotReadyError:
+                    self._unverified[group] = output
+        return written
 
 
-def _share_rows(jobs: Sequence[SequenceGroup]) -> dict[SequenceGroup, int]:
-    """Prompts queue for the prefill rows. Far shorter ones than the oldest go ahead, with half."""
-    spare = _PREFILL_BESIDE_STREAMS if any(job.decoding for job in jobs) else PREFILL_CHUNK
-    due = {job: job.due(0) for job in jobs if job.decoding}
-    if left := {job: job.due(_ALL_ROWS) for job in jobs if not job.decoding}:
+def _together(
+    run: Callable[[list[Input]], list[Output]],
+    inputs: Mapping[SequenceGroup, Input],
+    failed: Failed,
+) -> dict[SequenceGroup, Output]:
+    """One pass for all. If that fails, each goes alone, which shows whose fault it is."""
+    if len(inputs) > 1:
+        try:
+            return dict(zip(inputs, run(list(inputs.values())), strict=True))
+        except Exception as error:
+            log.warning(
+                "A pass for %d requests is repeated for each alone, since it failed with %s",
+                len(inputs),
+                whereabouts(error),
+            )
+    outputs: dict[SequenceGroup, Output] = {}
+    for group, own in inputs.items():
+        with _guarding(group, failed):
+            [outputs[group]] = run([own])
+    return outputs
+
+
+def _schedule_tokens(groups: Sequence[SequenceGroup]) -> dict[SequenceGroup, int]:
+    """Prompts queue for the prefill budget. Far shorter ones than the oldest may take half."""
+    budget = _PREFILL_BESIDE_DECODING if any(g.decoding for g in groups) else PREFILL_CHUNK
+    due = {group: group.due(0) for group in groups if group.decoding}
+    if left := {group: group.due(_ALL_TOKENS) for group in groups if not group.decoding}:
         oldest = next(iter(left.values()))
-        shorter = [job for job in left if OVERTAKING * left[job] <= oldest]
-        half = spare // 2
-        for job in sorted(shorter, key=left.__getitem__):
-            due[job] = job.due(half)
-            half, spare = half - due[job], spare - due[job]
-        for job in left:
-            spare += due.get(job, 0)
-            due[job] = job.due(spare)
-            spare -= due[job]
-    return {job: due[job] for job in jobs if due[job]}
+        shorter = [group for group in left if OVERTAKING * left[group] <= oldest]
+        half = budget // 2
+        for group in sorted(shorter, key=left.__getitem__):
+            due[group] = group.due(half)
+            half, budget = half - due[group], budget - due[group]
+        for group in left:
+            budget += due.get(group, 0)
+            due[group] = group.due(budget)
+            budget -= due[group]
+    return {group: due[group] for group in groups if due[group]}
 
 
 @contextmanager
-def _guarding(job: SequenceGroup, failed: Failed) -> Iterator[None]:
+def _guarding(group: SequenceGroup, failed: Failed) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failed(job, error)
+        failed(group, error)
 
 
 @contextmanager
-def _meanwhile(asides: Mapping[SequenceGroup, OverlappedWork], failed: Failed) -> Iterator[None]:
+def _meanwhile(
+    overlapped: Mapping[SequenceGroup, OverlappedWork], failed: Failed
+) -> Iterator[None]:
     """The thread never outlives the pass, so an error or a cancellation leaves nothing to stop."""
-    if not asides:
+    if not overlapped:
         yield
         return
     done = Event()
     with ThreadPoolExecutor(1, "foredraft-overlap") as thread:
         try:
-            futures = {job: thread.submit(aside, done) for job, aside in asides.items()}
+            futures = {group: thread.submit(work, done) for group, work in overlapped.items()}
             yield
         finally:
             done.set()
-    for job, future in futures.items():
-        with _guarding(job, failed):
+    for group, future in futures.items():
+        with _guarding(group, failed):
             future.result()

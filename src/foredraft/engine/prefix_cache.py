@@ -82,10 +82,10 @@ class PrefixCache:
         self, text: list[int], source: EncoderInput | None, busy: Sequence[CacheEntry] = ()
     ) -> Sliced[CacheEntry]:
         """An entry that holds as much as can be had of the text, short of its last token."""
-        lenders = [entry for entry in busy if self.enabled and isinstance(entry.cache, Copyable)]
+        copyable = [entry for entry in busy if self.enabled and isinstance(entry.cache, Copyable)]
         shared = {
             entry: reusable_prefix(entry.cache, text)
-            for entry in (*reversed(self.idle), *lenders)
+            for entry in (*reversed(self.idle), *copyable)
             if same_source(entry.source, source)
         }
         entry = max(shared, key=shared.__getitem__, default=None)
@@ -96,7 +96,7 @@ class PrefixCache:
         else:
             # Their memory can serve the new one.
             self.idle = [e for e in self.idle if not (self._oversized(e) or e.single_use)]
-            del shared, entry, lenders, busy
+            del shared, entry, copyable, busy
             entry = CacheEntry((yield from opening(self._model, source)), source)
         entry.begin(text)
         rewind(entry.cache, text)

@@ -9,15 +9,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from foredraft.core.contracts import SequenceGroup
 from foredraft.core.errors import ForedraftError
 from foredraft.core.pausing import Sliced, advanced
 from foredraft.core.results import Piece
 from foredraft.engine.admission import Admission, Workload
+from foredraft.engine.group import SequenceGroup
 from foredraft.engine.loop import Engine
 from foredraft.engine.submission import RunningRequest, Submission
 
-_LEAD = 32  # A stream that is this many pieces ahead of its reader pauses.
+_MAX_UNREAD = 32  # A stream that is this many pieces ahead of its reader pauses.
 
 # It is given each step's pieces, or what went wrong, on the thread that took the step.
 Listener = Callable[[list[Piece] | Exception], None]
@@ -40,7 +40,7 @@ class RequestHandle:
 
     def cancel(self) -> None:
         self.ended = True
-        self._scheduler.tidy()
+        self._scheduler.free_ended()
 
 
 class Scheduler:
@@ -50,14 +50,14 @@ class Scheduler:
         self._queue: deque[RequestHandle] = deque()
         self._started: list[RequestHandle] = []
         self._changed = threading.Condition()
-        self._taken = False  # The engine and the two lists above belong to whoever set this.
-        self._claims = 0  # Threads that wait to have it for something other than a step.
-        self._server: threading.Thread | None = None
+        self._engine_busy = False  # Whoever set this owns the engine and the two lists.
+        self._lock_waiters = 0  # Threads that wait to enter `between_steps`.
+        self._thread: threading.Thread | None = None
 
     @property
     def alive(self) -> bool:
         """Whether the thread of `serving` is at work."""
-        return bool((thread := self._server) and thread.is_alive())
+        return bool((thread := self._thread) and thread.is_alive())
 
     @property
     def waiting(self) -> int:
@@ -77,7 +77,7 @@ class Scheduler:
     def stream(self, submission: Submission) -> Iterator[Piece]:
         unread: deque[Piece | Exception] = deque()
         handle = self.submit(submission, lambda e: unread.extend(e if isinstance(e, list) else [e]))
-        handle.paused = lambda: len(unread) >= _LEAD
+        handle.paused = lambda: len(unread) >= _MAX_UNREAD
         try:
             while True:
                 self.work_until(lambda: bool(unread))
@@ -96,11 +96,11 @@ class Scheduler:
                 self._changed.wait_for(lambda: done() or self._can_step(serving))
                 if done():
                     return
-                self._taken = True
+                self._engine_busy = True
             try:
                 self.step()
             finally:
-                self._let_go()
+                self._release_engine()
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -109,14 +109,14 @@ class Scheduler:
         thread = threading.Thread(
             target=self.work_until, args=(closed.is_set, True), name="foredraft-engine", daemon=True
         )
-        self._server = thread
+        self._thread = thread
         thread.start()
         try:
             yield
         finally:
             with self._changed:
                 closed.set()
-                self._server = None
+                self._thread = None
                 self._changed.notify_all()
             thread.join()
 
@@ -124,31 +124,31 @@ class Scheduler:
     def between_steps(self) -> Iterator[None]:
         """The models, the prefix cache and the engine, for this thread alone."""
         with self._changed:
-            self._claims += 1
+            self._lock_waiters += 1
             try:
-                self._changed.wait_for(lambda: not self._taken)
+                self._changed.wait_for(lambda: not self._engine_busy)
             finally:
-                self._claims -= 1
+                self._lock_waiters -= 1
                 self._changed.notify_all()
-            self._taken = True
+            self._engine_busy = True
         try:
             yield
         finally:
-            self._let_go()
+            self._release_engine()
 
     def wake(self) -> None:
         """After a request's `paused` has turned false."""
         with self._changed:
             self._changed.notify_all()
 
-    def tidy(self) -> None:
+    def free_ended(self) -> None:
         """Free what ended requests hold: now, or else when the step under way is over."""
         with self._changed:
-            if not self._taken:
-                self._taken = True
-                self._let_go()
+            if not self._engine_busy:
+                self._engine_busy = True
+                self._release_engine()
 
-    def _let_go(self) -> None:
+    def _release_engine(self) -> None:
         with self._changed:
             try:
                 while ended := next((handle for handle in self._started if handle.ended), None):
@@ -156,11 +156,11 @@ class Scheduler:
                 for handle in [handle for handle in self._queue.copy() if handle.ended]:
                     self._queue.remove(handle)
             finally:
-                self._taken = False
+                self._engine_busy = False
                 self._changed.notify_all()
 
     def _can_step(self, serving: bool) -> bool:
-        free = not self._taken and not self._claims and serving == bool(self._server)
+        free = not self._engine_busy and not self._lock_waiters and serving == bool(self._thread)
         return free and bool(self._queue or self._due())
 
     def _due(self) -> list[RequestHandle]:
@@ -171,7 +171,7 @@ class Scheduler:
         self._admit()
         handles = self._due()[: self.max_batch]
         for handle in handles:
-            self._go_on_starting(handle)
+            self._advance_start(handle)
         due = {h.running.group: (h, h.running) for h in handles if h.running and not h.ended}
         overlapped = {
             group: running.overlapped for group, (_, running) in due.items() if running.overlapped
@@ -191,7 +191,7 @@ class Scheduler:
                 handle.sent += len(pieces)
                 if pieces[-1].result:
                     self._retire(handle)
-                self._tell(handle, pieces)
+                self._notify(handle, pieces)
 
     def _admit(self) -> None:
         """In order of arrival, but a request that has to wait holds up none that need not."""
@@ -211,7 +211,7 @@ class Scheduler:
             handle.starting = handle.submission.start([each.entry for each in load.running])
             self._started = [*self._started, handle]
             self._queue.remove(handle)
-            self._go_on_starting(handle)
+            self._advance_start(handle)
             load = None
 
     def _load(self) -> Workload:
@@ -225,7 +225,7 @@ class Scheduler:
             handle.prefill_size = self._admission.prefill_size(handle.submission, load)
         return self._admission.is_due(handle.submission, handle.prefill_size, load)
 
-    def _go_on_starting(self, handle: RequestHandle) -> None:
+    def _advance_start(self, handle: RequestHandle) -> None:
         try:
             if handle.starting and not handle.ended and (running := advanced(handle.starting)):
                 handle.starting, handle.running = None, running
@@ -249,9 +249,9 @@ class Scheduler:
     def _fail(self, handle: RequestHandle, error: Exception) -> None:
         if not handle.ended:
             handle.ended = True
-            self._tell(handle, error)
+            self._notify(handle, error)
 
-    def _tell(self, handle: RequestHandle, event: list[Piece] | Exception) -> None:
+    def _notify(self, handle: RequestHandle, event: list[Piece] | Exception) -> None:
         try:
             handle.listener(event)
         except Exception:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from foredraft.core.contracts import EncoderInput, SequenceGroup
+from foredraft.core.contracts import EncoderInput
 from foredraft.core.pausing import Sliced
 from foredraft.engine.answer import Answer
+from foredraft.engine.group import SequenceGroup
 from foredraft.engine.loop import OverlappedWork
 from foredraft.engine.prefix_cache import CacheEntry
 

@@ -1,4 +1,4 @@
-"""What lasts between calls for one model: its drafts, and what passes and guesses have cost."""
+"""What lasts between calls for one model: its draft models and its drafting policy."""
 
 import threading
 import weakref
@@ -19,7 +19,7 @@ from foredraft.engine.loop import Engine
 from foredraft.engine.prefix_cache import CacheEntry
 from foredraft.hub.loaded import LoadedCheckpoint
 from foredraft.integrations.call import Call
-from foredraft.integrations.lockstep import Lockstep, Row
+from foredraft.integrations.lockstep import BatchRow, Lockstep
 from foredraft.loading.models import Models
 from foredraft.loading.runtimes import RuntimeOptions, Runtimes
 from foredraft.options.method import Method, is_model
@@ -56,7 +56,7 @@ class Speculator:
         with torch.random.fork_rng(devices=[]):  # Loading must not use up the caller's seed.
             self.target = self._models.load_target(method.draft + method.subdraft)
             drafter_levels(method, self._models)
-        # Guesses fare differently under sampling, and passes cost differently in a batch.
+        # Acceptance rates differ under sampling, and pass times differ in a batch.
         self._policies: dict[tuple[bool, bool], DraftPolicy] = defaultdict(DraftPolicy)
         self._lock = threading.RLock()
 
@@ -82,20 +82,22 @@ class Speculator:
             policy = self._policies[bool(call.config.do_sample), len(prompts) > 1]
             engine = Engine(self.target, policy)
             rows = [self._row(call, *each, engine) for each in zip(prompts, sources, strict=True)]
-        job = Lockstep(call, rows, call.criteria.max_length)
-        while not job.finished:
+        batch = Lockstep(call, rows, call.criteria.max_length)
+        while not batch.finished:
             with self._lock:
-                engine.step([job])
+                engine.step([batch])
         if call.streamer is not None:
             call.streamer.end()
         if not call.config.return_dict_in_generate:
-            return job.sequences
+            return batch.sequences
         if (cache := call.kwargs.get("cache")) is not None:
-            _fill(cache.self_attention_cache if call.has_encoder else cache, rows, job)
+            _fill(cache.self_attention_cache if call.has_encoder else cache, rows, batch)
         output: Any = (
             GenerateEncoderDecoderOutput if call.has_encoder else GenerateDecoderOnlyOutput
         )
-        return output(sequences=job.sequences, scores=job.scores, logits=job.logits, cache=cache)
+        return output(
+            sequences=batch.sequences, scores=batch.scores, logits=batch.logits, cache=cache
+        )
 
     @property
     def _torch_target(self) -> TorchModel:
@@ -111,25 +113,27 @@ class Speculator:
             sources += [source] * call.config.num_return_sequences
         return sources
 
-    def _row(self, call: Call, text: list[int], source: EncoderInput | None, engine: Engine) -> Row:
+    def _row(
+        self, call: Call, text: list[int], source: EncoderInput | None, engine: Engine
+    ) -> BatchRow:
         method = self._method
         if source and not source.tokens and source.samples is None:  # No other encoder can read it.
-            free = tuple(name for name in self._models.resolve(method.draft) if not is_model(name))
-            method = replace(method, draft=free, subdraft=())
+            model_free = tuple(n for n in self._models.resolve(method.draft) if not is_model(n))
+            method = replace(method, draft=model_free, subdraft=())
         entry = CacheEntry(self.target.open(source), source)
         entry.begin(list(text))
-        # Drafters cannot know torch's draws, so they guess the likeliest tokens.
+        # Drafters cannot know torch's draws, so they propose the likeliest tokens.
         sampling = Sampling(repetition_penalty=call.config.repetition_penalty or 1.0)
         context = DraftContext(Sampler(sampling, text, self.target.vocabulary), True, source)
-        return Row(
+        return BatchRow(
             text, entry.cache, build_drafter(method, [], context, entry, self._models, engine)
         )
 
 
-def _fill(cache: Any, rows: Sequence[Row], job: Lockstep) -> None:
+def _fill(cache: Any, rows: Sequence[BatchRow], batch: Lockstep) -> None:
     """The cache that transformers returns, from which a later call can go on."""
     caches = [row.cache for row in rows if isinstance(row.cache, TorchCache)]
-    length = job.sequences.shape[1] - 1
+    length = batch.sequences.shape[1] - 1
     for layer in sorted({layer for layer, _ in caches[0].buffers}):
         keys, values = (
             torch.cat(

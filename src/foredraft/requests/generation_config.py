@@ -59,7 +59,7 @@ class GenerationConfig:
             self._read(written, checkpoint)
         except (TypeError, ValueError) as error:
             raise ModelError(
-                f"In the generation config of {checkpoint.name}, {gist(error)}. Mend it."
+                f"In the generation config of {checkpoint.name}, {gist(error)}. Correct it."
             ) from error
         self._warned = False
         ignored = [key for key, idle in _UNAPPLIED.items() if written.get(key, idle) != idle]
@@ -86,7 +86,7 @@ class GenerationConfig:
             self._max_length = _count(written, "max_length")
         self._options = checked(options)
         self._min_length = _count(written, "min_length")
-        self._unquoted = _count(written, "encoder_no_repeat_ngram_size")
+        self._prompt_ngram_size = _count(written, "encoder_no_repeat_ngram_size")
 
         ends = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None), **written}
         self._ends = frozenset(_ids("eos_token_id", ends["eos_token_id"]))
@@ -147,7 +147,7 @@ class GenerationConfig:
         merged = {"seed": secrets.randbits(64), **self._options, **options}
         if beams > 1:
             merged["temperature"] = 0
-        self._point_out_idle_filters(options, merged["temperature"])
+        self._warn_of_unused_filters(options, merged["temperature"])
         sampling = {key: merged[key] for key in (*_FILTERS, "temperature", "seed") if key in merged}
         start = len(prompt.tokens)
         end = start + merged["max_tokens"] if "max_tokens" in merged else self._max_length
@@ -176,8 +176,8 @@ class GenerationConfig:
             yield discourage(start, *penalties)
         if size := options.get("no_repeat_ngram_size"):
             yield no_repeat(size)
-        if self._unquoted:
-            yield no_repeat(self._unquoted, (prompt.source or prompt).tokens)
+        if self._prompt_ngram_size:
+            yield no_repeat(self._prompt_ngram_size, (prompt.source or prompt).tokens)
         least = start + options["min_tokens"] if "min_tokens" in options else self._min_length
         if least and least > start:
             yield suppress(self.end_tokens(prompt), range(least))
@@ -191,7 +191,7 @@ class GenerationConfig:
         if self._not_first:
             yield suppress(self._not_first, range(start, start + 1))
 
-    def _point_out_idle_filters(self, options: Mapping[str, Any], temperature: float) -> None:
+    def _warn_of_unused_filters(self, options: Mapping[str, Any], temperature: float) -> None:
         idle = [name for name in _CUTS if name in options]
         if idle and "temperature" not in options and not temperature and not self._warned:
             self._warned = True

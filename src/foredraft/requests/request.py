@@ -41,7 +41,7 @@ def build_request(
     options: Mapping[str, Any],
     method: Method,
     defaults: GenerationConfig,
-    encoder: PromptTokenizer,
+    prompts: PromptTokenizer,
     models: Models,
     choice: int,
     grammar: Grammar | None,
@@ -54,7 +54,9 @@ def build_request(
             option="prediction",
         )
     if beams > 1 and method.custom:
-        raise InputError("A drafter of your own guesses one text, not beams. Set beams to 1.")
+        raise InputError(
+            "A drafter of your own drafts for one sequence, not for beams. Set beams to 1."
+        )
     if any(not 0 <= token < target.vocabulary for token in options.get("logit_bias", ())):
         raise InputError(
             f"logit_bias names a token that this model lacks. Its ids run from 0 to "
@@ -64,7 +66,7 @@ def build_request(
     settings = defaults.settings(options, prompt, target.context, beams, choice)
     if _schema(options) is not None:
         settings = replace(settings, stop=())  # The answer ends with its JSON, and no sooner.
-    prediction = encoder.prediction(options.get("prediction", ""))
+    prediction = prompts.prediction(options.get("prediction", ""))
     constraint = None
     if grammar := grammar or grammar_of(options):
         constraint = grammar.constraint(models.compiler(end_tokens), defaults.free_from(prompt))

@@ -52,7 +52,9 @@ class SequenceBuilder:
         if grammar and not (verifier.coupled and verifier.exact):
             grammar.for_drafts.patient = request.method.lossy or bool(request.method.fixed_gamma)
         drafts_sampler = sampler.swapping(grammar, grammar.for_drafts) if grammar else sampler
-        context = DraftContext(drafts_sampler, verifier.coupled, entry.source, request.end_tokens)
+        context = DraftContext(
+            drafts_sampler, verifier.coupled, entry.source, request.end_tokens, prompt.likely_tokens
+        )
         answer = Answer(
             text,
             Detokenizer(
@@ -76,16 +78,15 @@ class SequenceBuilder:
             return RunningRequest(search, answer, entry, release)
 
         extras: list[ModelFreeDrafter] = [GrammarDrafter(grammar.for_drafts)] if grammar else []
-        extras += [self._history.source(len(text))] if self._sharing else []
+        extras += [self._history.drafter(len(text))] if self._sharing else []
         drafter = build_drafter(
             request.method, request.prediction, context, entry, self._models, engine, extras
         )
         answer.exact = verifier.exact or drafter is None
         sequence = TokenSequence(sampler, entry.cache, drafter, verifier, answer)
-        if not isinstance(drafter, TreeDrafter):
-            return RunningRequest(sequence, answer, entry, release)
-        sequence.prepare_drafter = drafter.prepare
-        overlapped = drafter.work_ahead if self._models.overlap else None
+        overlapped = None
+        if self._models.overlap and isinstance(drafter, TreeDrafter):
+            overlapped = drafter.draft_ahead
         return RunningRequest(sequence, answer, entry, release, overlapped)
 
     def _release(self, request: Request, entry: CacheEntry, answer: Answer) -> None:
@@ -116,7 +117,7 @@ class SequenceBuilder:
                 if request.prediction
                 else []
             )
-            drafters = DrafterSet([*drafters.free, *expected], drafters.models)
-            if drafters.free or drafters.models:
+            drafters = DrafterSet([*drafters.model_free, *expected], drafters.models)
+            if drafters:
                 drafter = BeamDrafter(drafters, context, engine.policy, method.fixed_gamma)
         return BeamSearch(sampler, entry.cache, drafter, answer, request.settings.beam_options)
