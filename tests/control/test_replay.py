@@ -1,12 +1,11 @@
-"""benchmarks/traces.py and replay.py, from a tiny model to a simulated speed."""
+"""benchmarks/traces.py and replay.py, from a fake model to a simulated speed."""
 
 import json
 from pathlib import Path
 
 import pytest
+from fakes import FakeModel, hashed, plain
 
-from foredraft import LLM
-from foredraft.api.llm import runner_of
 from foredraft.control.policy import DraftPolicy
 
 
@@ -19,12 +18,10 @@ def scripts(monkeypatch):
     return traces, replay
 
 
-def test_a_replay_is_repeatable_and_gains_only_from_a_useful_draft_model(scripts, target, tmp_path):
+def test_a_replay_is_repeatable_and_gains_only_from_a_useful_draft_model(scripts, tmp_path):
     traces, replay = scripts
-    llm = LLM(target, draft="self:int8", threads=1)
-    runner, prompt = runner_of(llm), [1, 2, 3]
-    models = {traces.TARGET: runner.target, "sibling": runner.target}
-    answer = llm.generate(prompt, max_tokens=60).token_ids
+    model, prompt = FakeModel(hashed(200, spread=10)), [1, 2, 3]
+    models, answer = {traces.TARGET: model, "sibling": model}, plain(model.logits, prompt, 60)
     recorded = [replay.Recorded(traces.record(models, prompt, answer, 0))]
     seconds = [max(1, size / 8) / 10 for size in traces.BATCH_SIZES]
     costs = {traces.TARGET: seconds, "small": [s / 20 for s in seconds], replay.SELF: seconds}
@@ -35,7 +32,7 @@ def test_a_replay_is_repeatable_and_gains_only_from_a_useful_draft_model(scripts
         workload = replay.Workload(("sibling",), model_free=False, useless_share=useless_share)
         return replay.Replay(recorded, curves, workload, policy).tokens_per_second()
 
-    plain = speed(None)
-    assert plain == pytest.approx(10, rel=0.15)
-    assert speed(DraftPolicy) == speed(DraftPolicy) > 1.3 * plain
-    assert 0.9 * plain < speed(DraftPolicy, useless_share=1) < 1.05 * plain
+    base = speed(None)
+    assert base == pytest.approx(10, rel=0.15)
+    assert speed(DraftPolicy) == speed(DraftPolicy) > 2 * base
+    assert 0.9 * base < speed(DraftPolicy, useless_share=1) < 1.05 * base
