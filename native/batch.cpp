@@ -38,20 +38,20 @@ Batch::Batch(const std::vector<Segment>& segments, int vocabulary, int context) 
     int trunk = 0;  // The leading nodes that form a chain.
     while (trunk < nodes && parents[trunk] == trunk - 1) ++trunk;
 
-    spans.push_back({segment.cache.get(), static_cast<int>(rows.size()), count});
+    spans.push_back({segment.cache.get(), static_cast<int>(tokens.size()), count});
     for (int i = 0; i < count; ++i) {
       const int node = nodes - count + i;
-      Row row{segment.tokens[i], 0, segment.start + node, 0, {}};
+      Token token{segment.tokens[i], 0, segment.start + node, 0, {}};
       int ancestor = node;
       for (; ancestor >= trunk; ancestor = parents[ancestor]) {
-        row.branch.push_back(segment.start + ancestor);
+        token.branch.push_back(segment.start + ancestor);
       }
-      std::reverse(row.branch.begin(), row.branch.end());
-      row.run = segment.start + ancestor + 1;
-      row.position = row.run + static_cast<int>(row.branch.size()) - 1;
-      require(row.position < context, "a token lies beyond the model's context");
-      if (i >= count - segment.outputs) outputs.push_back(static_cast<int>(rows.size()));
-      rows.push_back(std::move(row));
+      std::reverse(token.branch.begin(), token.branch.end());
+      token.run = segment.start + ancestor + 1;
+      token.position = token.run + static_cast<int>(token.branch.size()) - 1;
+      require(token.position < context, "a token lies beyond the model's context");
+      if (i >= count - segment.outputs) outputs.push_back(static_cast<int>(tokens.size()));
+      tokens.push_back(std::move(token));
     }
   }
   for (const Segment& segment : segments) {
@@ -60,7 +60,7 @@ Batch::Batch(const std::vector<Segment>& segments, int vocabulary, int context) 
 }
 
 Batch::Batch(const Batch& whole, int first, int count)
-    : rows(whole.rows.begin() + first, whole.rows.begin() + first + count),
+    : tokens(whole.tokens.begin() + first, whole.tokens.begin() + first + count),
       spans{{whole.spans[0].cache, 0, count}} {}
 
 }  // namespace foredraft

@@ -7,7 +7,7 @@
 
 namespace foredraft {
 
-// A tree of tokens after the first `start` slots of a cache. Node i lives in slot start + i.
+// A tree of tokens after the first `start` slots of a KV cache. Node i lives in slot start + i.
 struct Segment {
   std::shared_ptr<Cache> cache;
   int start;
@@ -16,10 +16,10 @@ struct Segment {
   int outputs;               // How many of the last nodes need logits.
 };
 
-// Segments laid out as the rows of one pass.
+// Segments laid out as the tokens of one pass.
 struct Batch {
-  struct Row {
-    int token, position, slot;
+  struct Token {
+    int id, position, slot;
     int run;                  // It sees this many leading slots,
     std::vector<int> branch;  // and then these.
   };
@@ -28,14 +28,14 @@ struct Batch {
     int first, count;
   };
 
-  // Checks the segments against the model's limits, and makes room in their caches.
+  // Checks the segments against the model's limits, and makes room in their KV caches.
   Batch(const std::vector<Segment>& segments, int vocabulary, int context);
-  // A band of the rows of a batch that has one segment.
+  // A band of the tokens of a batch that has one segment.
   Batch(const Batch& whole, int first, int count);
 
-  std::vector<Row> rows;
+  std::vector<Token> tokens;
   std::vector<Span> spans;
-  std::vector<int> outputs;  // Rows, ascending.
+  std::vector<int> outputs;  // The tokens that need logits, ascending.
 };
 
 }  // namespace foredraft

@@ -32,14 +32,14 @@ Table<T> to_numpy(std::unique_ptr<T[]> data, size_t rows, size_t width) {
   return Table<T>(data.release(), {rows, width}, owner);
 }
 
+Table<float> to_numpy(Dense dense) {
+  return to_numpy(std::move(dense.data), dense.tokens, dense.width);
+}
+
 template <class Work>
-Table<float> without_gil(const Work& work) {
-  Program::Result result;
-  {
-    nb::gil_scoped_release released;
-    result = work();
-  }
-  return to_numpy(std::move(result.data), result.rows, result.width);
+auto without_gil(const Work& work) {
+  nb::gil_scoped_release released;
+  return work();
 }
 
 void check_aligned(const Floats& floats) {
@@ -49,45 +49,66 @@ void check_aligned(const Floats& floats) {
 
 void fill(Matrix& matrix, int first, Format format, const Bytes& rows) {
   require(rows.shape(0) <= size_t(matrix.outputs()) &&
-              rows.shape(1) == size_t(matrix.inputs()) * bits_of(format) / 8,
+              rows.shape(1) == Matrix::stored_row_bytes(format, matrix.inputs()),
           "the rows do not fit the matrix");
   nb::gil_scoped_release released;
   matrix.fill(first, static_cast<int>(rows.shape(0)), format,
               reinterpret_cast<const char*>(rows.data()));
 }
 
-Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::vector<int> panels,
-                     const std::optional<Floats>& given) {
-  if (given) check_aligned(*given);
+Table<float> widen_rows(Format format, const Bytes& rows, int inputs) {
+  require(rows.shape(0) <= kMaxWidth && rows.shape(1) == Matrix::stored_row_bytes(format, inputs),
+          "the rows do not hold that many inputs");
+  const size_t count = rows.shape(0);
+  auto values = std::make_unique<float[]>(count * inputs);
+  without_gil([&] {
+    widen(format, reinterpret_cast<const char*>(rows.data()), static_cast<int>(count), inputs,
+          values.get());
+  });
+  return to_numpy(std::move(values), count, inputs);
+}
+
+std::pair<Table<float>, std::vector<Table<float>>> forward_hidden(
+    Program& program, std::vector<SegmentFields> fields, std::vector<int> panels,
+    const std::vector<int>& taps, const std::optional<Floats>& features) {
+  if (features) check_aligned(*features);
   std::vector<Segment> segments;
   for (auto& [cache, start, parents, tokens, outputs] : fields) {
     segments.push_back({cache, start, std::move(parents), std::move(tokens), outputs});
   }
-  return without_gil([&] {
-    return program.forward(segments, std::move(panels), given ? given->data() : nullptr,
-                           given ? given->size() : 0);
+  Program::Output output = without_gil([&] {
+    return program.forward(segments, std::move(panels), taps, features ? features->data() : nullptr,
+                           features ? features->size() : 0);
   });
+  std::vector<Table<float>> hidden;
+  for (Dense& each : output.hidden) hidden.push_back(to_numpy(std::move(each)));
+  return {to_numpy(std::move(output.logits)), std::move(hidden)};
 }
 
-// It holds the given rows for as long as the pass reads them.
+Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::vector<int> panels,
+                     const std::optional<Floats>& features) {
+  return forward_hidden(program, std::move(fields), std::move(panels), {}, features).first;
+}
+
+// Keeps the features alive for as long as the pass reads them.
 struct HeldPass {
-  std::optional<Floats> given;
+  std::optional<Floats> features;
   std::unique_ptr<EncoderPass> pass;
 
   HeldPass(std::shared_ptr<Program> program, std::shared_ptr<Cache> cache, std::vector<int> tokens,
-           std::optional<Floats> rows)
-      : given(std::move(rows)) {
-    if (given) check_aligned(*given);
+           std::optional<Floats> given)
+      : features(std::move(given)) {
+    if (features) check_aligned(*features);
     nb::gil_scoped_release released;
-    pass =
-        std::make_unique<EncoderPass>(program, cache, std::move(tokens),
-                                      given ? given->data() : nullptr, given ? given->size() : 0);
+    pass = std::make_unique<EncoderPass>(program, cache, std::move(tokens),
+                                         features ? features->data() : nullptr,
+                                         features ? features->size() : 0);
   }
 };
 
 Table<float> evaluate_alone(std::shared_ptr<Runtime> runtime, const Operation& operation,
                             const std::vector<int>& tokens, const std::vector<Floats>& inputs,
-                            const Cache* recalling) {
+                            const Cache* attached) {
   require(inputs.size() == operation.input_widths.size(), "wrong number of inputs");
   std::vector<const float*> data;
   for (const Floats& input : inputs) {
@@ -97,7 +118,8 @@ Table<float> evaluate_alone(std::shared_ptr<Runtime> runtime, const Operation& o
     check_aligned(input);
     data.push_back(input.data());
   }
-  return without_gil([&] { return evaluate(runtime, operation, tokens, data, recalling); });
+  return to_numpy(
+      without_gil([&] { return evaluate(runtime, operation, tokens, data, attached); }));
 }
 
 std::pair<Table<int32_t>, Table<float>> top_k(const Floats& logits, int k) {
@@ -127,12 +149,13 @@ NB_MODULE(_native, m) {
   m.attr("LANES") = kLanes;
   m.attr("PAGE_SLOTS") = kPageSlots;
 
-  nb::enum_<Format>(m, "Format")
-      .value("f32", Format::f32)
-      .value("f16", Format::f16)
-      .value("bf16", Format::bf16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
+  nb::enum_<Format> formats(m, "Format");
+  for (int index = 0; index < format_count(); ++index) {
+    formats.value(traits_of(Format(index)).name, Format(index));
+  }
+  formats.def_prop_ro("stored_block", [](Format format) { return traits_of(format).stored.inputs; })
+      .def_prop_ro("stored_block_bytes",
+                   [](Format format) { return traits_of(format).stored.bytes; });
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -149,7 +172,7 @@ NB_MODULE(_native, m) {
       .def("fill", &fill);
   nb::class_<Cache>(m, "Cache")
       .def("gather", &Cache::gather, Unlocked())
-      .def("recall", &Cache::recall, Unlocked())
+      .def("attach_cross_kv", &Cache::attach_cross_kv, Unlocked())
       .def("prefix", &Cache::prefix, Unlocked())
       .def("release_after", &Cache::release_after, Unlocked())
       .def_prop_ro("bytes", &Cache::bytes)
@@ -159,9 +182,12 @@ NB_MODULE(_native, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Runtime>, int>())
       .def("add", &Program::add, Unlocked())
+      .def("add_tap", &Program::add_tap, Unlocked())
       .def("new_cache", &Program::new_cache, Unlocked())
       .def("bypassing", &Program::bypassing, Unlocked())
-      .def("forward", &forward, nb::arg(), nb::arg(), nb::arg("given") = nb::none());
+      .def("forward", &forward, nb::arg(), nb::arg(), nb::arg("features") = nb::none())
+      .def("forward_hidden", &forward_hidden, nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("features") = nb::none());
   nb::class_<HeldPass>(m, "EncoderPass")
       .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Cache>, std::vector<int>,
                     std::optional<Floats>>(),
@@ -169,15 +195,16 @@ NB_MODULE(_native, m) {
       .def(
           "advance", [](HeldPass& held, double seconds) { return held.pass->advance(seconds); },
           Unlocked())
-      .def("result",
-           [](HeldPass& held) { return without_gil([&] { return held.pass->result(); }); });
+      .def("result", [](HeldPass& held) {
+        return to_numpy(without_gil([&] { return held.pass->result(); }));
+      });
   nb::class_<Roofline>(m, "Roofline")
       .def(nb::init<std::shared_ptr<Runtime>, size_t>())
       .def("bytes_per_second", &Roofline::bytes_per_second, Unlocked())
       .def("multiply_adds_per_second", &Roofline::multiply_adds_per_second, Unlocked());
 
   m.def("embed_tokens", &embed_tokens);
-  m.def("given", &given);
+  m.def("read_features", &read_features);
   m.def("add_positions", &add_positions, nb::arg(), nb::arg("offset") = 0);
   m.def("rotary_angles", &rotary_angles, nb::arg(), nb::arg("amplitude") = 1.0f);
   m.def("normalize", &normalize);
@@ -186,14 +213,16 @@ NB_MODULE(_native, m) {
   m.def("normalize_heads", &normalize_heads);
   m.def("scale", &scale);
   m.def("add", &add);
+  m.def("concatenate", &concatenate);
   m.def("soft_cap", &soft_cap);
   m.def("attention", &attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
         nb::arg("window") = 0, nb::arg("cap") = 0.0f, nb::arg("causal") = true,
         nb::arg("bias") = std::vector<float>());
-  m.def("memorize", &memorize);
+  m.def("write_cross_kv", &write_cross_kv);
   m.def("cross_attention", &cross_attention);
   m.def("evaluate", &evaluate_alone, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-        nb::arg("recalling") = nb::none());
+        nb::arg("attached") = nb::none());
+  m.def("widen", &widen_rows);
   m.def("top_k", &top_k);
   m.def("available_kernels", &kernel_names);
 }

@@ -27,21 +27,20 @@ void copy_slot(const Head& head, int from, int to) {
 
 Cache::Cache(std::shared_ptr<Runtime> runtime, Format format, std::vector<LayerShape> layers)
     : runtime_(std::move(runtime)), format_(format), layers_(std::move(layers)), offsets_{0} {
-  require(format == Format::f32 || format == Format::f16, "a cache holds f32 or f16");
+  require(format == Format::f32 || format == Format::f16, "a KV cache holds f32 or f16");
   for (const auto& layer : layers_) {
     offsets_.push_back(offsets_.back() + layer.heads * head_bytes(layer.dim));
   }
 }
 
 size_t Cache::head_bytes(int dim) const {
-  return size_t(kPageSlots) * (dim + round_up(dim, kLanes)) * bits_of(format_) / 8;
+  return size_t(kPageSlots) * (dim + round_up(dim, kLanes)) * item_bytes();
 }
 
 Head Cache::head(int layer, int index) const {
   const int dim = layers_[layer].dim;
   const size_t keys = offsets_[layer] + index * head_bytes(dim);
-  return {format_, addresses_.data(), keys, keys + size_t(kPageSlots) * dim * bits_of(format_) / 8,
-          dim};
+  return {format_, addresses_.data(), keys, keys + size_t(kPageSlots) * dim * item_bytes(), dim};
 }
 
 void Cache::reserve(int slots) {
@@ -54,25 +53,27 @@ void Cache::reserve(int slots) {
 
 void Cache::release_after(int slots) {
   std::lock_guard lock(runtime_->busy);
-  require(slots >= 0, "a cache cannot be shorter than empty");
+  require(slots >= 0, "a KV cache cannot be shorter than empty");
   pages_.resize(divide_up(std::min(slots, capacity()), kPageSlots));
 }
 
-void Cache::recall(std::shared_ptr<const Cache> source, int slots) {
+void Cache::attach_cross_kv(std::shared_ptr<const Cache> cross_kv, int slots) {
   std::lock_guard lock(runtime_->busy);
-  require(source && source.get() != this && !source->source_ && source->runtime_ == runtime_,
-          "a source must be another cache of the same runtime, that recalls none itself");
-  require(slots > 0 && slots <= source->capacity(), "a source lacks that many slots");
-  source_ = std::move(source);
-  source_slots_ = slots;
+  require(
+      cross_kv && cross_kv.get() != this && !cross_kv->cross_kv_ && cross_kv->runtime_ == runtime_,
+      "cross-attention KV must be another cache of the same runtime, with none attached to it");
+  require(slots > 0 && slots <= cross_kv->capacity(),
+          "the cross-attention KV lacks that many slots");
+  cross_kv_ = std::move(cross_kv);
+  cross_kv_slots_ = slots;
 }
 
 std::shared_ptr<Cache> Cache::prefix(int slots) const {
   std::lock_guard lock(runtime_->busy);
-  require(slots >= 0 && slots <= capacity(), "a cache lacks that many slots");
+  require(slots >= 0 && slots <= capacity(), "a KV cache lacks that many slots");
   auto copy = std::make_shared<Cache>(runtime_, format_, layers_);
-  copy->source_ = source_;
-  copy->source_slots_ = source_slots_;
+  copy->cross_kv_ = cross_kv_;
+  copy->cross_kv_slots_ = cross_kv_slots_;
   copy->reserve(slots);
   runtime_->pool.run(divide_up(slots, kPageSlots), [&](int page, int) {
     std::memcpy(copy->addresses_[page], addresses_[page], page_bytes());

@@ -15,8 +15,7 @@ struct LayerShape {
   }
 };
 
-// Keys and values in numbered slots. It grows a page at a time; what the slots mean is up to
-// Python.
+// A KV cache of numbered slots. It grows a page at a time; what the slots mean is up to Python.
 class Cache {
  public:
   Cache(std::shared_ptr<Runtime> runtime, Format format, std::vector<LayerShape> layers);
@@ -27,21 +26,24 @@ class Cache {
   void release_after(int slots);
   // Copies slot sources[i] to slot first + i. Sources ascend, from `first` on.
   void gather(int first, const std::vector<int>& sources);
-  // Names the keys and values of an encoded source, in the first `slots` of another cache.
-  void recall(std::shared_ptr<const Cache> source, int slots);
-  // A cache of its own with the first `slots` of this one, and the same source.
+  // Cross-attention will read the first `slots` of `cross_kv`.
+  void attach_cross_kv(std::shared_ptr<const Cache> cross_kv, int slots);
+  // A copy of the first `slots`, which shares the cross-attention KV.
   std::shared_ptr<Cache> prefix(int slots) const;
 
-  const std::shared_ptr<const Cache>& source() const { return source_; }
-  int source_slots() const { return source_slots_; }
+  const std::shared_ptr<const Cache>& cross_kv() const { return cross_kv_; }
+  int cross_kv_slots() const { return cross_kv_slots_; }
   Head head(int layer, int index) const;
   const Runtime& runtime() const { return *runtime_; }
   const std::vector<LayerShape>& layers() const { return layers_; }
   int capacity() const { return static_cast<int>(pages_.size()) * kPageSlots; }
   size_t page_bytes() const { return offsets_.back(); }
-  size_t bytes() const { return pages_.size() * page_bytes() + (source_ ? source_->bytes() : 0); }
+  size_t bytes() const {
+    return pages_.size() * page_bytes() + (cross_kv_ ? cross_kv_->bytes() : 0);
+  }
 
  private:
+  size_t item_bytes() const { return format_ == Format::f32 ? 4 : 2; }
   size_t head_bytes(int dim) const;
 
   std::shared_ptr<Runtime> runtime_;
@@ -50,8 +52,8 @@ class Cache {
   std::vector<size_t> offsets_;  // Of each layer in a page, and of the page's end.
   std::vector<Buffer> pages_;
   std::vector<char*> addresses_;
-  std::shared_ptr<const Cache> source_;
-  int source_slots_ = 0;
+  std::shared_ptr<const Cache> cross_kv_;
+  int cross_kv_slots_ = 0;
 };
 
 }  // namespace foredraft

@@ -1,87 +1,119 @@
 #include "matrix.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace foredraft {
 namespace {
 
-// Turns up to 16 rows into columns of words. A last, partial word is completed with zeros.
-template <class Word>
-void interleave(const char* rows, int count, size_t row_bytes, char* panel) {
-  constexpr size_t kWord = sizeof(Word);
-  const size_t words = row_bytes / kWord;
-  for (size_t first = 0; first < words; first += 64) {
-    const size_t end = std::min(first + 64, words);
-    for (int lane = 0; lane < count; ++lane) {
-      const char* row = rows + lane * row_bytes;
-      for (size_t i = first; i < end; ++i) {
-        std::memcpy(panel + (i * kLanes + lane) * kWord, row + i * kWord, kWord);
-      }
-    }
+// Turns up to 16 stored rows at a time into a float32 panel.
+class Widener {
+ public:
+  // The float32 panel has at least `padded` inputs. Those past the rows' end are zero.
+  Widener(const FormatKernels& format, int inputs, int padded)
+      : format_(format),
+        inputs_(inputs),
+        blocks_(divide_up(inputs, format.traits.block)),
+        packed_(format.traits.panel_bytes(blocks_)),
+        wide_(size_t(std::max(padded, blocks_ * format.traits.block)) * kLanes) {}
+
+  const float* operator()(const char* rows, int count) {
+    format_.pack(rows, count, inputs_, packed_.data());
+    format_.widen(packed_.data(), blocks_, wide_.data());
+    return wide_.data();
   }
-  for (int lane = 0; lane < count && row_bytes % kWord; ++lane) {
-    std::memcpy(panel + (words * kLanes + lane) * kWord, rows + lane * row_bytes + words * kWord,
-                row_bytes % kWord);
-  }
-}
+
+ private:
+  const FormatKernels& format_;
+  int inputs_, blocks_;
+  std::vector<char> packed_;
+  std::vector<float> wide_;
+};
 
 }  // namespace
+
+void widen(Format format, const char* rows, int count, int inputs, float* out) {
+  const size_t row_bytes = Matrix::stored_row_bytes(format, inputs);
+  Widener widener(available_kernels()[0]->of(format), inputs, inputs);
+  for (int done = 0; done < count; done += kLanes) {
+    const int lanes = std::min(kLanes, count - done);
+    const float* panel = widener(rows + done * row_bytes, lanes);
+    for (int lane = 0; lane < lanes; ++lane) {
+      for (int k = 0; k < inputs; ++k) *out++ = panel[k * kLanes + lane];
+    }
+  }
+}
 
 size_t Matrix::bytes_for(Format format, int outputs, int inputs) {
   require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
           "a matrix needs between 1 and 2^24 outputs and inputs");
-  return round_up(outputs, 2 * kLanes) / kLanes * panel_bytes(format, divide_up(inputs, kBlock));
+  const FormatTraits& traits = traits_of(format);
+  require(!traits.stored.inputs || inputs % traits.stored.inputs == 0,
+          "rows must be whole blocks of their format");
+  return round_up(outputs, 2 * kLanes) / kLanes *
+         traits.panel_bytes(divide_up(inputs, traits.block));
+}
+
+size_t Matrix::stored_row_bytes(Format format, int inputs) {
+  const StoredBlock stored = traits_of(format).stored;
+  require(stored.inputs, "no checkpoint holds rows in this format");
+  require(inputs > 0 && inputs <= kMaxWidth && inputs % stored.inputs == 0,
+          "rows must be whole blocks of their format");
+  return size_t(inputs / stored.inputs) * stored.bytes;
 }
 
 Matrix::Matrix(std::shared_ptr<Runtime> runtime, Format format, int outputs, int inputs,
-               std::vector<float> emphasis)
+               std::vector<float> channel_scales)
     : runtime_(std::move(runtime)),
-      format_(format),
+      format_(runtime_->kernels.of(format)),
       outputs_(outputs),
       inputs_(inputs),
-      emphasis_(std::move(emphasis)),
+      channel_scales_(std::move(channel_scales)),
       data_(bytes_for(format, outputs, inputs)) {
-  require(emphasis_.empty() || emphasis_.size() == size_t(inputs), "emphasis has the wrong length");
-  if (is_quantized(format)) emphasis_.resize(blocks() * kBlock, 1.0f);
+  require(channel_scales_.empty() || channel_scales_.size() == size_t(inputs),
+          "there must be one activation scale for each input");
+  if (format_.quantize) channel_scales_.resize(blocks() * format_.traits.block, 1.0f);
 }
 
 void Matrix::fill(int first, int count, Format source_format, const char* source) {
   require(first >= 0 && first % kLanes == 0 && count >= 0 && count <= outputs_ - first,
           "the rows do not fit the matrix");
-  require(!is_quantized(source_format) && (is_quantized(format_) || source_format == format_),
-          "the rows are not in a format that this matrix takes");
-  const size_t row_bytes = size_t(inputs_) * bits_of(source_format) / 8;
-  const auto transpose = source_format == Format::f16 ? interleave<uint16_t> : interleave<uint32_t>;
-  std::vector<char> staging(is_quantized(format_) ? panel_bytes(source_format, blocks()) : 0);
-  for (int done = 0; done < count; done += kLanes) {
-    char* destination = panel((first + done) / kLanes);
-    transpose(source + done * row_bytes, std::min(kLanes, count - done), row_bytes,
-              staging.empty() ? destination : staging.data());
-    if (staging.empty()) continue;
-    runtime_->kernels.quantize(source_format, staging.data(), emphasis_.data(), format_,
-                               destination, blocks());
+  const size_t row_bytes = stored_row_bytes(source_format, inputs_);
+  const auto each_panel = [&](auto write) {
+    for (int done = 0; done < count; done += kLanes) {
+      write(source + done * row_bytes, std::min(kLanes, count - done),
+            panel((first + done) / kLanes));
+    }
+  };
+  const FormatKernels& from = runtime_->kernels.of(source_format);
+  if (&from == &format_) {
+    return each_panel(
+        [&](const char* rows, int lanes, char* to) { format_.pack(rows, lanes, inputs_, to); });
   }
+  require(format_.quantize, "the rows are not in a format that this matrix takes");
+  Widener widener(from, inputs_, blocks() * format_.traits.block);
+  each_panel([&](const char* rows, int lanes, char* to) {
+    format_.quantize(widener(rows, lanes), channel_scales_.data(), blocks(), to);
+  });
 }
 
 void Matrix::read_row(int row, float* out) const {
-  runtime_->kernels.read_row(format_, panel(row / kLanes), row % kLanes, emphasis_.data(), blocks(),
-                             out);
+  format_.read_row(panel(row / kLanes), row % kLanes, channel_scales_.data(), blocks(), out);
 }
 
-void Matrix::multiply(const Rows& x, const std::vector<int>& panels, const float* bias,
-                      const Rows* residual, const Rows& out, Buffer& scratch,
+void Matrix::multiply(const Activations& x, const std::vector<int>& panels, const float* bias,
+                      const Activations* residual, const Activations& out, Buffer& scratch,
                       const Matrix* next) const {
-  const Kernels& kernels = runtime_->kernels;
-  // A band of rows must stay in cache while the whole matrix streams past it.
-  const int bands = divide_up(x.count, is_quantized(format_) ? kMaxRows : kMaxRows / 2);
+  // A band of tokens must stay in the CPU's cache while the whole matrix streams past it.
+  const bool floats = format_.traits.arithmetic == Arithmetic::floats;
+  const int bands = divide_up(x.count, floats ? kMaxTokens / 2 : kMaxTokens);
   const int pairs = static_cast<int>(panels.size() / 2);
   for (int band = 0, first = 0; band < bands; ++band) {
-    const int rows = divide_up(x.count - first, bands - band);
-    void* inputs = scratch.fit<float>(size_t(rows) * blocks() * kBlock);
-    runtime_->pool.run(divide_up(rows, kLanes / 2), [&](int group, int) {
-      for (int row = group * kLanes / 2; row < std::min(rows, (group + 1) * kLanes / 2); ++row) {
-        kernels.prepare(format_, x[first + row], inputs_, emphasis_.data(), row, rows, inputs);
+    const int tokens = divide_up(x.count - first, bands - band);
+    void* inputs = scratch.fit<char>(size_t(tokens) * blocks() * format_.traits.input_bytes);
+    runtime_->pool.run(divide_up(tokens, kLanes / 2), [&](int group, int) {
+      const int end = std::min(tokens, (group + 1) * kLanes / 2);
+      for (int token = group * kLanes / 2; token < end; ++token) {
+        format_.prepare(x[first + token], inputs_, channel_scales_.data(), token, tokens, inputs);
       }
     });
     if (const Matrix* coming = band + 1 < bands ? this : next) {
@@ -89,7 +121,7 @@ void Matrix::multiply(const Rows& x, const std::vector<int>& panels, const float
     }
     // Pairing the two halves of the list gives each thread two long sequential streams.
     runtime_->pool.run(pairs, [&](int pair, int) {
-      Product product{format_, {}, blocks(), inputs, rows, {}, {}, {}, out.stride()};
+      Product product{{}, blocks(), inputs, tokens, {}, {}, {}, out.stride()};
       for (int side = 0; side < 2; ++side) {
         const int index = panels[pair + side * pairs], column = index * kLanes;
         product.panels[side] = panel(index);
@@ -97,9 +129,9 @@ void Matrix::multiply(const Rows& x, const std::vector<int>& panels, const float
         if (bias) product.bias[side] = bias + column;
         if (residual) product.residual[side] = (*residual)[first] + column;
       }
-      kernels.multiply(product);
+      format_.multiply(product);
     });
-    first += rows;
+    first += tokens;
   }
 }
 

@@ -8,35 +8,40 @@
 
 namespace foredraft {
 
-// Activations, a row for each token. A row has room for its width rounded up to whole blocks.
-struct Rows {
+// [token][width], with the width padded to a multiple of kPadding.
+struct Activations {
   float* data;
   int count, width;
 
-  // The extra line keeps the rows of a wide value from competing for one cache set.
-  static size_t stride_for(int width) { return size_t(round_up(width, kBlock)) + kLanes; }
+  // The extra line keeps the tokens of a wide value from competing for one set of the CPU's cache.
+  static size_t stride_for(int width) { return size_t(round_up(width, kPadding)) + kLanes; }
   size_t stride() const { return stride_for(width); }
-  float* operator[](int row) const { return data + row * stride(); }
+  float* operator[](int token) const { return data + token * stride(); }
 };
 
 // The weights of a linear layer or an embedding table, in panels.
 class Matrix {
  public:
-  // `emphasis` is empty, or says how much each input's precision matters to a quantized format.
+  // `channel_scales` is empty, or has an activation scale for each input. Only formats that are
+  // quantized at load use them.
   Matrix(std::shared_ptr<Runtime> runtime, Format format, int outputs, int inputs,
-         std::vector<float> emphasis);
+         std::vector<float> channel_scales);
 
   static size_t bytes_for(Format format, int outputs, int inputs);
+  // Of one row in a checkpoint.
+  static size_t stored_row_bytes(Format format, int inputs);
 
   // Takes `count` rows of a checkpoint, from a multiple of 16 on. Threads may fill separate rows.
+  // They are in this matrix's format, or in any stored one if it is quantized at load.
   void fill(int first, int count, Format source_format, const char* source);
 
   void read_row(int row, float* out) const;
 
   // out = x Wᵀ + bias + residual, for the listed panels, which must be an even number.
   // `next` is the matrix that will be needed after this one, or null.
-  void multiply(const Rows& x, const std::vector<int>& panels, const float* bias,
-                const Rows* residual, const Rows& out, Buffer& scratch, const Matrix* next) const;
+  void multiply(const Activations& x, const std::vector<int>& panels, const float* bias,
+                const Activations* residual, const Activations& out, Buffer& scratch,
+                const Matrix* next) const;
 
   const Runtime& runtime() const { return *runtime_; }
   int outputs() const { return outputs_; }
@@ -44,15 +49,20 @@ class Matrix {
   int panels() const { return round_up(outputs_, 2 * kLanes) / kLanes; }
 
  private:
-  int blocks() const { return divide_up(inputs_, kBlock); }
-  char* panel(int index) const { return data_.data() + index * panel_bytes(format_, blocks()); }
+  int blocks() const { return divide_up(inputs_, format_.traits.block); }
+  char* panel(int index) const {
+    return data_.data() + index * format_.traits.panel_bytes(blocks());
+  }
 
   std::shared_ptr<Runtime> runtime_;
-  Format format_;
+  const FormatKernels& format_;
   int outputs_, inputs_;
-  std::vector<float> emphasis_;
+  std::vector<float> channel_scales_;
   Buffer data_;
 };
+
+// The exact values of a checkpoint's rows, as [row][input].
+void widen(Format format, const char* rows, int count, int inputs, float* out);
 
 constexpr int kMaxWidth = 1 << 24;
 

@@ -7,13 +7,13 @@
 namespace foredraft {
 namespace {
 
-// Calls body(row, thread), in tasks large enough to be worth handing to another thread.
+// Calls body(token, thread), in tasks large enough to be worth handing to another thread.
 template <class Body>
-void for_each_row(const Step& step, const Body& body) {
-  const int group = std::max(1, 8192 / step.out.width);
-  step.runtime.pool.run(divide_up(step.out.count, group), [&](int task, int thread) {
-    const int end = std::min(step.out.count, (task + 1) * group);
-    for (int row = task * group; row < end; ++row) body(row, thread);
+void for_each_token(const Operands& operands, const Body& body) {
+  const int group = std::max(1, 8192 / operands.out.width);
+  operands.runtime.pool.run(divide_up(operands.out.count, group), [&](int task, int thread) {
+    const int end = std::min(operands.out.count, (task + 1) * group);
+    for (int token = task * group; token < end; ++token) body(token, thread);
   });
 }
 
@@ -26,26 +26,27 @@ int width_of(const std::vector<float>& values) {
 
 }  // namespace
 
-Operation given(int width) {
+Operation read_features(int width) {
   check_width(width);
   Operation operation{{},
                       width,
-                      [=](const Step& step) {
-                        for_each_row(step, [&](int row, int) {
-                          std::copy_n(step.given + size_t(row) * width, width, step.out[row]);
+                      [=](const Operands& operands) {
+                        for_each_token(operands, [&](int token, int) {
+                          std::copy_n(operands.features + size_t(token) * width, width,
+                                      operands.out[token]);
                         });
                       },
                       true};
-  operation.given = width;
+  operation.feature_width = width;
   return operation;
 }
 
 Operation embed_tokens(std::shared_ptr<Matrix> table) {
   Operation operation{{},
                       table->inputs(),
-                      [table](const Step& step) {
-                        for_each_row(step, [&](int row, int) {
-                          table->read_row(step.batch.rows[row].token, step.out[row]);
+                      [table](const Operands& operands) {
+                        for_each_token(operands, [&](int token, int) {
+                          table->read_row(operands.batch.tokens[token].id, operands.out[token]);
                         });
                       },
                       true};
@@ -58,11 +59,12 @@ Operation add_positions(std::shared_ptr<Matrix> table, int offset) {
   require(offset >= 0 && offset < table->outputs(), "an offset lies outside the table");
   Operation operation{{table->inputs()},
                       table->inputs(),
-                      [table, offset](const Step& step) {
-                        for_each_row(step, [&](int row, int) {
-                          table->read_row(step.batch.rows[row].position + offset, step.out[row]);
-                          for (int i = 0; i < step.out.width; ++i)
-                            step.out[row][i] += step.in[0][row][i];
+                      [table, offset](const Operands& operands) {
+                        for_each_token(operands, [&](int token, int) {
+                          table->read_row(operands.batch.tokens[token].position + offset,
+                                          operands.out[token]);
+                          for (int i = 0; i < operands.out.width; ++i)
+                            operands.out[token][i] += operands.in[0][token][i];
                         });
                       },
                       true};
@@ -75,14 +77,14 @@ Operation rotary_angles(std::vector<float> frequencies, float amplitude) {
   const int half = width_of(frequencies);
   return {{},
           2 * half,
-          [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
+          [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
               for (int i = 0; i < half; ++i) {
                 // The product is rounded to float32, as in transformers.
                 const double angle =
-                    static_cast<float>(step.batch.rows[row].position) * frequencies[i];
-                step.out[row][i] = amplitude * static_cast<float>(std::cos(angle));
-                step.out[row][half + i] = amplitude * static_cast<float>(std::sin(angle));
+                    static_cast<float>(operands.batch.tokens[token].position) * frequencies[i];
+                operands.out[token][i] = amplitude * static_cast<float>(std::cos(angle));
+                operands.out[token][half + i] = amplitude * static_cast<float>(std::sin(angle));
               }
             });
           },
@@ -93,10 +95,11 @@ Operation normalize(std::vector<float> weight, std::vector<float> bias, float ep
                     bool centre) {
   const int width = width_of(weight);
   require(bias.empty() || bias.size() == weight.size(), "a bias has the wrong length");
-  return {{width}, width, [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
-              step.runtime.kernels.normalize(step.in[0][row], width, centre, epsilon, weight.data(),
-                                             bias.empty() ? nullptr : bias.data(), step.out[row]);
+  return {{width}, width, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              operands.runtime.kernels.normalize(
+                  operands.in[0][token], width, centre, epsilon, weight.data(),
+                  bias.empty() ? nullptr : bias.data(), operands.out[token]);
             });
           }};
 }
@@ -106,12 +109,12 @@ Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool r
   if (!bias.empty()) bias.resize(matrix->panels() * kLanes);
   std::vector<int> panels(matrix->panels());
   std::iota(panels.begin(), panels.end(), 0);
-  Operation operation{{matrix->inputs()}, matrix->outputs(), [=](const Step& step) {
-                        matrix->multiply(step.in[0], step.columns ? *step.columns : panels,
-                                         bias.empty() ? nullptr : bias.data(),
-                                         residual ? &step.in[1] : nullptr, step.out,
-                                         step.scratch[0], step.next_matrix);
-                      }};
+  Operation operation{
+      {matrix->inputs()}, matrix->outputs(), [=](const Operands& operands) {
+        matrix->multiply(operands.in[0], operands.columns ? *operands.columns : panels,
+                         bias.empty() ? nullptr : bias.data(), residual ? &operands.in[1] : nullptr,
+                         operands.out, operands.scratch[0], operands.next_matrix);
+      }};
   if (residual) operation.input_widths.push_back(matrix->outputs());
   operation.runtime = &matrix->runtime();
   operation.matrix = matrix.get();
@@ -120,11 +123,11 @@ Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool r
 
 Operation activate(Activation kind, int width, bool gated) {
   check_width(width);
-  return {{gated ? 2 * width : width}, width, [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
-              const float* x = step.in[0][row];
-              step.runtime.kernels.activate(kind, x, gated ? x + width : nullptr, width,
-                                            step.out[row]);
+  return {{gated ? 2 * width : width}, width, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              const float* x = operands.in[0][token];
+              operands.runtime.kernels.activate(kind, x, gated ? x + width : nullptr, width,
+                                                operands.out[token]);
             });
           }};
 }
@@ -133,34 +136,46 @@ Operation normalize_heads(std::vector<float> weight, int dim, int width, float e
   const int covered = width_of(weight);
   check_width(width);
   require(dim > 0 && covered % dim == 0 && covered <= width, "the weight must cover whole heads");
-  return {{width}, width, [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
-              const float* x = step.in[0][row];
+  return {{width}, width, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              const float* x = operands.in[0][token];
               for (int i = 0; i < covered; i += dim) {
-                step.runtime.kernels.normalize(x + i, dim, false, epsilon, &weight[i], nullptr,
-                                               step.out[row] + i);
+                operands.runtime.kernels.normalize(x + i, dim, false, epsilon, &weight[i], nullptr,
+                                                   operands.out[token] + i);
               }
-              std::copy(x + covered, x + width, step.out[row] + covered);
+              std::copy(x + covered, x + width, operands.out[token] + covered);
             });
           }};
 }
 
 Operation scale(int width, float factor) {
   check_width(width);
-  return {{width}, width, [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
-              std::transform(step.in[0][row], step.in[0][row] + width, step.out[row],
-                             [=](float x) { return x * factor; });
+  return {{width}, width, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              std::transform(operands.in[0][token], operands.in[0][token] + width,
+                             operands.out[token], [=](float x) { return x * factor; });
             });
           }};
 }
 
 Operation add(int width) {
   check_width(width);
-  return {{width, width}, width, [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
-              std::transform(step.in[0][row], step.in[0][row] + width, step.in[1][row],
-                             step.out[row], std::plus());
+  return {{width, width}, width, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              std::transform(operands.in[0][token], operands.in[0][token] + width,
+                             operands.in[1][token], operands.out[token], std::plus());
+            });
+          }};
+}
+
+Operation concatenate(int left, int right) {
+  check_width(left);
+  check_width(right);
+  check_width(left + right);
+  return {{left, right}, left + right, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              std::copy_n(operands.in[0][token], left, operands.out[token]);
+              std::copy_n(operands.in[1][token], right, operands.out[token] + left);
             });
           }};
 }
@@ -168,9 +183,10 @@ Operation add(int width) {
 Operation soft_cap(int width, float cap) {
   check_width(width);
   require(cap > 0, "a cap must be positive");
-  return {{width}, width, [=](const Step& step) {
-            for_each_row(step, [&](int row, int) {
-              step.runtime.kernels.soft_cap(step.in[0][row], width, 1, cap, step.out[row]);
+  return {{width}, width, [=](const Operands& operands) {
+            for_each_token(operands, [&](int token, int) {
+              operands.runtime.kernels.soft_cap(operands.in[0][token], width, 1, cap,
+                                                operands.out[token]);
             });
           }};
 }

@@ -1,4 +1,4 @@
-// The steps that a forward pass is made of.
+// The operations that a forward pass is made of.
 #pragma once
 
 #include <functional>
@@ -11,43 +11,43 @@
 
 namespace foredraft {
 
-// Tells an encoder's attention that its rows are only some of a chain's.
+// Tells an encoder's attention that its tokens are only some of a chain's.
 struct Band {
-  int chain;    // The rows of the whole chain.
+  int chain;    // The tokens of the whole chain.
   bool writes;  // Whether to write the band's keys and values, or else to attend.
 };
 
 // What an operation works with.
-struct Step {
+struct Operands {
   Runtime& runtime;
   const Batch& batch;
-  std::vector<Rows> in;
-  Rows out;
-  int layer;                        // Of the cache, for an operation that keeps something there.
+  std::vector<Activations> in;
+  Activations out;
+  int layer;                        // Of the KV cache, for an operation that keeps something there.
   const std::vector<int>* columns;  // The only panels of `out` that are wanted, or null.
   const Matrix* next_matrix;        // That a later operation multiplies by, or null.
   std::vector<Buffer>& scratch;     // One for each thread.
-  const float* given = nullptr;     // The caller's rows, dense.
+  const float* features = nullptr;  // [token][feature_width], from the caller.
   std::optional<Band> band = {};
 };
 
 struct Operation {
   std::vector<int> input_widths;
   int width;
-  std::function<void(const Step&)> run;
+  std::function<void(const Operands&)> run;
 
-  bool reads_batch = false;          // Whether it needs to know which token a row is.
+  bool reads_batch = false;  // Whether it needs to know the tokens' ids, positions or slots.
   const Runtime* runtime = nullptr;  // That its weights are packed for.
   const Matrix* matrix = nullptr;    // That it multiplies by.
-  LayerShape layer{0, 0};            // What it keeps in the cache.
+  LayerShape layer{0, 0};            // What it keeps in the KV cache.
   bool transient = false;            // No later pass needs that, so a layer can serve again.
-  int given = 0;                     // The width of the caller's rows, if it reads them.
+  int feature_width = 0;             // If it reads the caller's features.
   int vocabulary = kMaxWidth;        // The tokens and positions that it can take.
   int context = kMaxWidth;
 };
 
-// The rows that the caller passes in place of tokens.
-Operation given(int width);
+// The row of features that the caller passes for each token.
+Operation read_features(int width);
 Operation embed_tokens(std::shared_ptr<Matrix> table);
 // Adds row `offset` + position of the table to its input.
 Operation add_positions(std::shared_ptr<Matrix> table, int offset = 0);
@@ -63,6 +63,8 @@ Operation activate(Activation kind, int width, bool gated);
 Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon);
 Operation scale(int width, float factor);
 Operation add(int width);
+// Two values side by side.
+Operation concatenate(int left, int right);
 // cap * tanh(x / cap)
 Operation soft_cap(int width, float cap);
 // Attention over queries, keys and values side by side. If some dimensions are `rotated`, their
@@ -71,9 +73,9 @@ Operation soft_cap(int width, float cap);
 // terms for the scores: by the key's position less the query's, with the ends going on for ever.
 Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window = 0,
                     float cap = 0, bool causal = true, std::vector<float> bias = {});
-// Keeps keys and values, side by side, in the cache. It yields nothing of use.
-Operation memorize(int heads, int dim);
-// Attention of queries over one layer of what their cache recalls.
+// Writes keys and values, given side by side, for a decoder to attend to. Its own value is unused.
+Operation write_cross_kv(int heads, int dim);
+// Attention of queries over one layer of their cache's cross-attention KV.
 Operation cross_attention(int heads, int dim, float scale, int layer);
 
 }  // namespace foredraft

@@ -8,8 +8,8 @@
 namespace foredraft {
 namespace {
 
-Rows rows_in(Buffer& buffer, int count, int width) {
-  return {buffer.fit<float>(count * Rows::stride_for(width)), count, width};
+Activations activations_in(Buffer& buffer, int count, int width) {
+  return {buffer.fit<float>(count * Activations::stride_for(width)), count, width};
 }
 
 // Checks a choice of panels, and makes it an even number with the first one left out.
@@ -31,50 +31,50 @@ void check_weights(const Operation& operation, const Runtime& runtime) {
 
 }  // namespace
 
-Program::Result Program::Result::of(const Rows& rows, const std::vector<int>& panels) {
-  const size_t width = rows.width;
-  Program::Result result{std::unique_ptr<float[]>(new float[rows.count * width]),
-                         size_t(rows.count), width};
-  for (int row = 0; row < rows.count; ++row) {
-    float* out = result.data.get() + row * width;
+Dense Dense::of(const Activations& value, const std::vector<int>& panels) {
+  const size_t width = value.width;
+  Dense dense{std::unique_ptr<float[]>(new float[value.count * width]), size_t(value.count), width};
+  for (int token = 0; token < value.count; ++token) {
+    float* out = dense.data.get() + token * width;
     if (panels.empty()) {
-      std::copy_n(rows[row], width, out);
+      std::copy_n(value[token], width, out);
       continue;
     }
     std::fill_n(out, width, -INFINITY);
     for (int panel : panels) {
-      const int first = std::min(panel * kLanes, rows.width);
-      std::copy_n(rows[row] + first, std::min(kLanes, rows.width - first), out + first);
+      const int first = std::min(panel * kLanes, value.width);
+      std::copy_n(value[token] + first, std::min(kLanes, value.width - first), out + first);
     }
   }
-  return result;
+  return dense;
 }
 
 Program::Values::Values(const Program& program, std::vector<Buffer>& buffers)
     : nodes_(program.nodes_),
       buffers_(buffers),
-      rows_(nodes_.size()),
+      values_(nodes_.size()),
       holders_(buffers.size(), -1) {}
 
-const Rows& Program::Values::place(int index, int count) {
+const Activations& Program::Values::place(int index, int count) {
   size_t vacant = 0;
   while (vacant < holders_.size() && is_live(holders_[vacant], index)) ++vacant;
   if (vacant == holders_.size()) buffers_.emplace_back(), holders_.emplace_back();
   holders_[vacant] = index;
-  return rows_[index] = rows_in(buffers_[vacant], count, nodes_[index].operation.width);
+  return values_[index] = activations_in(buffers_[vacant], count, nodes_[index].operation.width);
 }
 
 void Program::Values::keep_only(const std::vector<int>& kept, int at) {
   for (int value : holders_) {
     if (!is_live(value, at)) continue;
-    Rows& rows = rows_[value];
-    rows.count = 0;
-    for (int row : kept) std::memmove(rows[rows.count++], rows[row], rows.width * sizeof(float));
+    Activations& held = values_[value];
+    held.count = 0;
+    for (int token : kept)
+      std::memmove(held[held.count++], held[token], held.width * sizeof(float));
   }
 }
 
 bool Program::Values::is_live(int value, int at) const {
-  return value >= 0 && nodes_[value].last_reader >= at;
+  return value >= 0 && nodes_[value].last_use >= at;
 }
 
 Program::Program(std::shared_ptr<Runtime> runtime, int context)
@@ -92,7 +92,8 @@ int Program::add(const Operation& operation, const std::vector<int>& inputs) {
     require(nodes_[inputs[i]].operation.width == operation.input_widths[i],
             "an input has the wrong width");
   }
-  require(!operation.given || !given_ || operation.given == given_, "given rows have one width");
+  require(!operation.feature_width || !feature_width_ || operation.feature_width == feature_width_,
+          "features have one width");
   const bool shares = operation.transient && !layers_.empty() &&
                       layers_.back() == operation.layer &&
                       std::all_of(nodes_.begin(), nodes_.end(), [](const Node& node) {
@@ -102,15 +103,21 @@ int Program::add(const Operation& operation, const std::vector<int>& inputs) {
   return append(operation, inputs, static_cast<int>(layers_.size()) - 1);
 }
 
+void Program::add_tap(int value) {
+  std::lock_guard lock(runtime_->busy);
+  require(value >= 0 && size_t(value) + 1 < nodes_.size(), "a tap must be a value before the last");
+  taps_.push_back(value);
+}
+
 int Program::append(const Operation& operation, const std::vector<int>& inputs, int layer) {
   const int index = static_cast<int>(nodes_.size());
-  for (int input : inputs) nodes_[input].last_reader = index;
+  for (int input : inputs) nodes_[input].last_use = index;
   for (int before = index - 1; operation.matrix && before >= 0 && !nodes_[before].next_matrix;
        --before) {
     nodes_[before].next_matrix = operation.matrix;
   }
   nodes_.push_back({operation, inputs, layer, index, nullptr});
-  given_ = std::max(given_, operation.given);
+  feature_width_ = std::max(feature_width_, operation.feature_width);
   vocabulary_ = std::min(vocabulary_, operation.vocabulary);
   context_ = std::min(context_, operation.context);
   return index;
@@ -131,6 +138,7 @@ std::unique_ptr<Program> Program::bypassing(
   for (int& value : origin) value = origin[value];
 
   std::vector<bool> needed(count);
+  for (int value : taps_) needed[origin[value]] = true;
   for (int index = count - 1; index >= 0; --index) {
     if (index < count - 1 && !needed[index]) continue;
     needed[index] = true;
@@ -145,6 +153,7 @@ std::unique_ptr<Program> Program::bypassing(
     for (int& input : inputs) input = renumbered[origin[input]];
     renumbered[index] = program->append(nodes_[index].operation, inputs, nodes_[index].layer);
   }
+  for (int value : taps_) program->taps_.push_back(renumbered[origin[value]]);
   return program;
 }
 
@@ -153,77 +162,86 @@ std::shared_ptr<Cache> Program::new_cache(Format format) {
   return std::make_shared<Cache>(runtime_, format, layers_);
 }
 
-Batch Program::lay_out(const std::vector<Segment>& segments, size_t given_floats) const {
+Batch Program::lay_out(const std::vector<Segment>& segments, size_t feature_floats) const {
   require(!nodes_.empty() && !segments.empty(), "a pass needs operations and segments");
   for (const Segment& segment : segments) {
     require(segment.cache && &segment.cache->runtime() == runtime_.get() &&
                 segment.cache->layers() == layers_,
-            "a cache belongs to another model");
+            "a KV cache belongs to another model");
   }
   Batch batch(segments, vocabulary_, context_);
-  require(given_floats == batch.rows.size() * given_, "the given rows do not fit the program");
+  require(feature_floats == batch.tokens.size() * feature_width_,
+          "the features do not fit the program");
   return batch;
 }
 
-Program::Result Program::forward(const std::vector<Segment>& segments, std::vector<int> panels,
-                                 const float* given, size_t given_floats) {
+Program::Output Program::forward(const std::vector<Segment>& segments, std::vector<int> panels,
+                                 const std::vector<int>& taps, const float* features,
+                                 size_t feature_floats) {
   std::lock_guard lock(runtime_->busy);
-  const Batch batch = lay_out(segments, given_floats);
+  for (int tap : taps) require(tap >= 0 && size_t(tap) < taps_.size(), "there is no such tap");
+  const Batch batch = lay_out(segments, feature_floats);
   complete(panels, nodes_.back().operation.width);
 
-  // After the last operation that mixes or places rows, only those that need logits go on.
+  // After the last operation that reads the batch or is tapped, only tokens that need logits go on.
   const int last = static_cast<int>(nodes_.size()) - 1;
   int narrow_after = last;
   while (narrow_after > 0 && !nodes_[narrow_after].operation.reads_batch) --narrow_after;
+  for (int tap : taps) narrow_after = std::max(narrow_after, taps_[tap]);
 
+  std::vector<Dense> hidden(taps.size());
   Values values(*this, buffers_);
-  Step step{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_, given};
-  int count = static_cast<int>(batch.rows.size());
+  Operands operands{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_, features};
+  int count = static_cast<int>(batch.tokens.size());
   for (int index = 0; index <= last; ++index) {
     const Node& node = nodes_[index];
-    step.in.clear();
-    for (int input : node.inputs) step.in.push_back(values[input]);
-    step.out = values.place(index, count);
+    operands.in.clear();
+    for (int input : node.inputs) operands.in.push_back(values[input]);
+    operands.out = values.place(index, count);
     // Only element-wise operations follow the head, so the columns that it skips reach no others.
     const bool is_head = !node.next_matrix && node.operation.width == nodes_.back().operation.width;
-    step.columns = is_head && !panels.empty() ? &panels : nullptr;
-    step.next_matrix = node.next_matrix;
-    step.layer = node.layer;
-    node.operation.run(step);
+    operands.columns = is_head && !panels.empty() ? &panels : nullptr;
+    operands.next_matrix = node.next_matrix;
+    operands.layer = node.layer;
+    node.operation.run(operands);
 
-    if (index == narrow_after && batch.outputs.size() < batch.rows.size()) {
+    for (size_t i = 0; i < taps.size(); ++i) {
+      if (taps_[taps[i]] == index) hidden[i] = Dense::of(operands.out);
+    }
+    if (index == narrow_after && batch.outputs.size() < batch.tokens.size()) {
       count = static_cast<int>(batch.outputs.size());
       values.keep_only(batch.outputs, index);
     }
   }
-  return Result::of(values[last], panels);
+  return {Dense::of(values[last], panels), std::move(hidden)};
 }
 
-Program::Result evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
-                         const std::vector<int>& tokens, const std::vector<const float*>& inputs,
-                         const Cache* recalling) {
+Dense evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
+               const std::vector<int>& tokens, const std::vector<const float*>& inputs,
+               const Cache* attached) {
   Segment text{std::make_shared<Cache>(runtime, Format::f32, std::vector{operation.layer}), 0,
                std::vector<int>(tokens.size()), tokens, 0};
-  if (recalling) text.cache->recall(recalling->source(), recalling->source_slots());
+  if (attached) text.cache->attach_cross_kv(attached->cross_kv(), attached->cross_kv_slots());
   std::lock_guard lock(runtime->busy);
   check_weights(operation, *runtime);
-  require(!operation.given, "given rows need no evaluating");
+  require(!operation.feature_width, "features need no evaluating");
   std::iota(text.parents.begin(), text.parents.end(), -1);
   const Batch batch({text}, operation.vocabulary, operation.context);
 
   const int count = static_cast<int>(tokens.size());
   std::vector<Buffer> buffers(inputs.size() + 1), scratch(runtime->pool.threads());
-  Step step{*runtime, batch,   {},      rows_in(buffers.back(), count, operation.width),
-            0,        nullptr, nullptr, scratch};
+  Operands operands{
+      *runtime, batch,   {},      activations_in(buffers.back(), count, operation.width),
+      0,        nullptr, nullptr, scratch};
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Rows rows = rows_in(buffers[i], count, operation.input_widths[i]);
-    for (int row = 0; row < count; ++row) {
-      std::copy_n(inputs[i] + size_t(row) * rows.width, rows.width, rows[row]);
+    const Activations held = activations_in(buffers[i], count, operation.input_widths[i]);
+    for (int token = 0; token < count; ++token) {
+      std::copy_n(inputs[i] + size_t(token) * held.width, held.width, held[token]);
     }
-    step.in.push_back(rows);
+    operands.in.push_back(held);
   }
-  operation.run(step);
-  return Program::Result::of(step.out);
+  operation.run(operands);
+  return Dense::of(operands.out);
 }
 
 }  // namespace foredraft

@@ -33,8 +33,10 @@ double Roofline::bytes_per_second(int streams, int prefetch_distance) {
 
 double Roofline::multiply_adds_per_second(Format format) {
   constexpr int64_t kWork = 4'000'000'000;
-  return double(kWork) * runtime_->pool.threads() /
-         seconds_on_every_thread(*runtime_, [&](int) { runtime_->kernels.churn(format, kWork); });
+  const Arithmetic arithmetic = traits_of(format).arithmetic;
+  return double(kWork) * runtime_->pool.threads() / seconds_on_every_thread(*runtime_, [&](int) {
+           runtime_->kernels.multiply_add(arithmetic, kWork);
+         });
 }
 
 }  // namespace foredraft

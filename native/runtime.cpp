@@ -57,6 +57,10 @@ const std::vector<const Kernels*>& available_kernels() {
   return found;
 }
 
+const FormatTraits& traits_of(Format format) { return isa::portable.of(format).traits; }
+
+int format_count() { return isa::portable.format_count; }
+
 Runtime::Runtime(const std::string& kernels_name, int threads)
     : kernels(named(kernels_name)), pool(threads) {}
 

@@ -12,6 +12,10 @@ namespace foredraft {
 // The kernels that this CPU can run, fastest first.
 const std::vector<const Kernels*>& available_kernels();
 
+// What holds for a format in every kernel set.
+const FormatTraits& traits_of(Format format);
+int format_count();
+
 // The kernels and threads that a group of models shares. They run one pass at a time.
 struct Runtime {
   Runtime(const std::string& kernels_name, int threads);

@@ -95,7 +95,7 @@ void write_slot(const Head& head, int slot, const float* key, const float* value
   }
 }
 
-void remember(const Head& head, int slot, float* key, const float* value, const float* angles,
+void write_kv(const Head& head, int slot, float* key, const float* value, const float* angles,
               int rotated) {
   if (angles) rotate(key, rotated, angles);
   if (head.format == Format::f32) {

@@ -13,12 +13,12 @@
 namespace foredraft {
 namespace {
 
-// What is added to a weight before it is stored. VNNI wants unsigned bytes.
-constexpr int weight_offset(Format format) {
+// What is added to a signed weight before it is stored. VNNI wants unsigned bytes.
+constexpr int weight_offset(Arithmetic arithmetic) {
 #ifdef DOT_VNNI
-  return format == Format::int4 ? 8 : 128;
+  return arithmetic == Arithmetic::nibbles ? 8 : 128;
 #else
-  return format == Format::int4 ? 8 : 0;
+  return arithmetic == Arithmetic::nibbles ? 8 : 0;
 #endif
 }
 
@@ -39,7 +39,7 @@ INLINE I32 with_signs(I32 a, I32 of) { return (I32)_mm256_sign_epi8((__m256i)a, 
 #endif
 
 // On x86 the sums are added in assembly, or GCC would copy, reorder and spill them.
-template <Format F>
+template <Arithmetic A>
 INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #if defined(DOT_VNNI)
 #ifdef SIMD_AVX512
@@ -49,8 +49,9 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #endif
   return sum;
 #elif defined(DOT_PAIRS)
-  if constexpr (F == Format::int4) {
-    // Two 16-bit sums a lane. They may wrap on the way, but end within 32 * 8 * 127.
+  if constexpr (A == Arithmetic::nibbles) {
+    // Two 16-bit sums a lane. They may wrap on the way, but must end in range: so a block has at
+    // most 64 inputs for weights from -8 to 7, and 32 for weights from 0 to 15.
     asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pair_products(weights, inputs)));
   } else {
     const I32 products = pair_products(magnitudes(weights), with_signs(inputs, weights));
@@ -71,29 +72,50 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #endif
 }
 
-// A block's sum starts here, given the totals of its inputs 4n, 4n + 1 and 4n + 2, 4n + 3.
-INLINE int32_t dot_start(Format format, int front, int back) {
+// For signed weights, a block's sum starts here, given the totals of its inputs 4n, 4n + 1 and 4n +
+// 2, 4n + 3.
+INLINE int32_t dot_start(Arithmetic arithmetic, int front, int back) {
 #ifdef DOT_PAIRS
-  if (format == Format::int4) return uint16_t(-8 * front) | uint32_t(uint16_t(-8 * back)) << 16;
+  if (arithmetic == Arithmetic::nibbles)
+    return uint16_t(-8 * front) | uint32_t(uint16_t(-8 * back)) << 16;
 #endif
-  return -weight_offset(format) * (front + back);
+  return -weight_offset(arithmetic) * (front + back);
 }
 
-template <Format F>
+template <Arithmetic A>
 INLINE I32 dot_finish(I32 sum) {
 #ifdef DOT_PAIRS
-  if constexpr (F == Format::int4) return add_halves(sum);
+  if constexpr (A == Arithmetic::nibbles) return add_halves(sum);
 #endif
   return sum;
 }
 
-// Dot products made of several instructions need registers for their intermediate values.
-constexpr int dot_accumulators([[maybe_unused]] Format format) {
+// How many running sums a tile may hold. Dot products made of several instructions need registers
+// for their intermediate values.
+constexpr int accumulators([[maybe_unused]] Arithmetic arithmetic) {
 #ifdef DOT_PAIRS
-  return kAccumulators * 2 / 3;
-#else
-  return kAccumulators;
+  if (arithmetic != Arithmetic::floats) return kAccumulators * 2 / 3;
 #endif
+  return kAccumulators;
+}
+
+// Rounds a block of inputs to bytes, and returns their scale. `totals` gets the bytes' sums by
+// lane.
+template <int N>
+INLINE float round_to_bytes(const F32 (&x)[N], float not_finite, int8_t* out, F32& totals) {
+  typedef int8_t Bytes __attribute__((vector_size(kWidth)));
+  F32 peaks = {};
+  UNROLL for (int i = 0; i < N; ++i) peaks = larger(absolute(x[i]), peaks);
+  // `larger` drops a NaN. `not_finite` is 0, or a NaN that passes it on.
+  const float scale = largest(peaks) / 127.0f + not_finite;
+  const F32 unit = reciprocal(splat(scale));
+  totals = F32{};
+  UNROLL for (int i = 0; i < N; ++i) {
+    const F32 level = nearest(clamp(x[i] * unit, -127.0f, 127.0f));
+    totals += level;
+    store(out + i * kWidth, __builtin_convertvector(to_int(level), Bytes));
+  }
+  return scale;
 }
 
 }  // namespace

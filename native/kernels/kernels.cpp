@@ -1,7 +1,6 @@
 // Compiled once for each instruction set, with FOREDRAFT_ISA as its name.
 #include "attention.h"
-#include "matmul.h"
-#include "quantize.h"
+#include "formats/table.h"
 #include "roofline.h"
 #include "rowwise.h"
 
@@ -13,18 +12,16 @@ namespace foredraft::isa {
 extern const Kernels FOREDRAFT_ISA;
 const Kernels FOREDRAFT_ISA = {
     QUOTE(FOREDRAFT_ISA),
-    quantize,
-    read_row,
-    prepare,
-    multiply,
-    remember,
+    kFormats.entries,
+    kFormatCount,
+    write_kv,
     attend,
     normalize,
     activate,
     soft_cap,
     top_k,
     stream,
-    churn,
+    multiply_add,
 };
 
 }  // namespace foredraft::isa

@@ -6,73 +6,79 @@
 
 namespace foredraft {
 
-enum class Format { f32, f16, bf16, int8, int4 };
+// An index into the table in formats/table.h. A KV cache is in one of the two that are named here.
+enum class Format { f32, f16 };
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
+// What a format's product multiplies: floats, or 8-bit inputs by 8-bit or unsigned 4-bit weights.
+enum class Arithmetic { floats, bytes, nibbles };
+
 // A matrix is stored as panels of 16 outputs, one to a vector lane, so that each output is summed
-// in input order however many rows share the pass. Inputs are padded to blocks of 64.
-//
-//   f32, f16   [input][lane]
-//   bf16       [input / 2][lane][2]
-//   int8       for each two blocks, scales as bf16 [lane][2], then [input / 4][lane][4]
-//   int4       the same, with inputs 8n + i and 8n + 4 + i in the low and high half of a byte
+// in input order however many tokens share the pass. Each format lays out its own panel, in blocks
+// of inputs.
 constexpr int kLanes = 16;
-constexpr int kBlock = 64;
-constexpr int kLine = 64;  // Bytes.
+constexpr int kLine = 64;     // Bytes.
+constexpr int kPadding = 64;  // Activations have room for a multiple of this many values.
 
-// The most rows that one call of `multiply` takes.
-constexpr int kMaxRows = 132;
+// The most tokens that one call of `multiply` takes.
+constexpr int kMaxTokens = 132;
 
-// A cache page holds, for each layer and head, keys as [slot / 16][dim][slot % 16] and then values
-// as [slot][dim, padded to 16].
+// A page of a KV cache holds, for each layer and head, keys as [slot / 16][dim][slot % 16] and then
+// values as [slot][dim, padded to 16].
 constexpr int kPageSlots = 64;
 
 namespace {  // Internal linkage, for the reason given in simd.h.
 
 constexpr int divide_up(int n, int unit) { return (n + unit - 1) / unit; }
 constexpr int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
-constexpr bool is_quantized(Format format) { return format >= Format::int8; }
-
-constexpr int bits_of(Format format) {
-  constexpr int kBits[] = {32, 16, 16, 8, 4};
-  return kBits[static_cast<int>(format)];
-}
-
-constexpr size_t block_bytes(Format format) { return kLanes * kBlock * bits_of(format) / 8; }
-
-constexpr size_t panel_bytes(Format format, int blocks) {
-  return blocks * block_bytes(format) + (is_quantized(format) ? divide_up(blocks, 2) * kLine : 0);
-}
-
-constexpr size_t scales_offset(Format format, int block) { return panel_bytes(format, block & ~1); }
-
-constexpr size_t block_offset(Format format, int block) {
-  return panel_bytes(format, block + 1) - block_bytes(format);
-}
 
 }  // namespace
 
-// 64 inputs of one row, as a quantized matrix takes them. A float matrix takes 64 floats.
-struct QuantizedInputs {
-  int8_t values[kBlock];
-  float scale;
-  int32_t start;  // Where the integer sum starts, to cancel the offset in the stored weights.
+// A row in a checkpoint is a run of these. Both are 0 for a format that no checkpoint holds.
+struct StoredBlock {
+  int inputs, bytes;
 };
 
-// Two panels times some rows.
+struct FormatTraits {
+  const char* name;
+  Arithmetic arithmetic;
+  StoredBlock stored;
+  int block;           // Inputs. A panel is padded to whole blocks.
+  size_t input_bytes;  // Of one block of one token, after `prepare`.
+  size_t (*panel_bytes)(int blocks);
+};
+
+// Two panels times some tokens.
 struct Product {
-  Format format;
   const char* panels[2];
   int blocks;
-  const void* inputs;  // [block][row], from `prepare`.
-  int rows;
+  const void* inputs;  // [block][token], from `prepare`.
+  int tokens;
   float* out[2];
   const float* bias[2];      // Or null.
   const float* residual[2];  // Or null.
   size_t stride;             // Of `out` and `residual`, in floats.
 };
 
-// One head of one layer of a cache.
+// One weight format on one instruction set. A wide panel is float32, as [input][lane].
+// `channel_scales` has a factor for each input, in whole blocks, if the format has `quantize`.
+struct FormatKernels {
+  FormatTraits traits;
+
+  // Fills a panel from up to 16 stored rows, without loss. Null if no checkpoint holds the format.
+  void (*pack)(const char* rows, int count, int inputs, char* panel);
+  // Fills a panel by rounding a wide one. Null if the format is only ever read from a checkpoint.
+  void (*quantize)(const float* wide, const float* channel_scales, int blocks, char* panel);
+  void (*widen)(const char* panel, int blocks, float* wide);
+  // Writes whole blocks.
+  void (*read_row)(const char* panel, int lane, const float* channel_scales, int blocks,
+                   float* out);
+  void (*prepare)(const float* x, int width, const float* channel_scales, int token, int tokens,
+                  void* inputs);
+  void (*multiply)(const Product& product);
+};
+
+// One head of one layer of a KV cache.
 struct Head {
   Format format;
   char* const* pages;
@@ -112,18 +118,16 @@ constexpr size_t attention_scratch_floats(int queries, int slots, int dim) {
 struct Kernels {
   const char* name;
 
-  // `emphasis` has a factor for each input of a quantized matrix, padded to whole blocks.
-  void (*quantize)(Format from, const char* source, const float* emphasis, Format to, char* panel,
-                   int blocks);
-  // Writes whole blocks.
-  void (*read_row)(Format format, const char* panel, int lane, const float* emphasis, int blocks,
-                   float* out);
-  void (*prepare)(Format format, const float* x, int width, const float* emphasis, int row,
-                  int rows, void* inputs);
-  void (*multiply)(const Product& product);
+  const FormatKernels* formats;
+  int format_count;
+
+  // Always inlined, so that no instruction set's copy of it is linked.
+  __attribute__((always_inline)) const FormatKernels& of(Format format) const {
+    return formats[static_cast<int>(format)];
+  }
 
   // `key` is rotated in place.
-  void (*remember)(const Head& head, int slot, float* key, const float* value, const float* angles,
+  void (*write_kv)(const Head& head, int slot, float* key, const float* value, const float* angles,
                    int rotated);
   void (*attend)(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
                  float* scratch);
@@ -138,7 +142,7 @@ struct Kernels {
 
   // The two limits of a pass, for the roofline. Each returns a value that depends on its work.
   float (*stream)(const char* data, size_t bytes, int streams, int prefetch_distance);
-  float (*churn)(Format format, int64_t multiply_adds);
+  float (*multiply_add)(Arithmetic arithmetic, int64_t count);
 };
 
 }  // namespace foredraft

@@ -33,8 +33,8 @@ INLINE void obscure([[maybe_unused]] V& value) {
 #endif
 }
 
-template <class V, class Step>
-float repeat(int64_t steps, V weights, Step step) {
+template <class V, class Update>
+float repeat(int64_t steps, V weights, Update update) {
   constexpr int kChains = 12;
   V sums[kChains], inputs = weights;
   obscure(weights);
@@ -42,7 +42,7 @@ float repeat(int64_t steps, V weights, Step step) {
   for (; steps > 0; steps -= kChains) {
     UNROLL for (int i = 0; i < kChains; ++i) {
       obscure(inputs);
-      step(sums[i], weights, inputs);
+      update(sums[i], weights, inputs);
     }
   }
   V total = {};
@@ -50,15 +50,15 @@ float repeat(int64_t steps, V weights, Step step) {
   return total[0];
 }
 
-float churn(Format format, int64_t multiply_adds) {
-  const int64_t steps = multiply_adds / kWidth;
-  if (format == Format::int8) {
+float multiply_add(Arithmetic arithmetic, int64_t count) {
+  const int64_t steps = count / kWidth;
+  if (arithmetic == Arithmetic::bytes) {
     return repeat(steps / 4, I32{},
-                  [](I32& sum, I32 w, I32 x) { sum = dot<Format::int8>(sum, w, x); });
+                  [](I32& sum, I32 w, I32 x) { sum = dot<Arithmetic::bytes>(sum, w, x); });
   }
-  if (format == Format::int4) {
+  if (arithmetic == Arithmetic::nibbles) {
     return repeat(steps / 4, I32{},
-                  [](I32& sum, I32 w, I32 x) { sum = dot<Format::int4>(sum, w, x); });
+                  [](I32& sum, I32 w, I32 x) { sum = dot<Arithmetic::nibbles>(sum, w, x); });
   }
   return repeat(steps, splat(1e-3f), [](F32& sum, F32 w, F32 x) { accumulate(sum, w, x); });
 }

@@ -1,4 +1,4 @@
-// Kernels that look at one row.
+// Kernels that look at one token's values.
 #pragma once
 
 #include "simd.h"

@@ -110,6 +110,8 @@ INLINE F32 clamp(F32 x, float low, float high) {
   return smaller(larger(x, splat(low)), splat(high));
 }
 
+INLINE F32 reciprocal(F32 x) { return select(absolute(x) > 1e-30f, 1.0f / x, F32{}); }
+
 // a * b + c. The compiler fuses nothing by itself, so rounding is the same in every tile shape.
 INLINE F32 fma(F32 a, F32 b, F32 c) {
 #if defined(SIMD_AVX512)
@@ -204,6 +206,10 @@ INLINE float largest(F32 x) {
   return fold(x, [](F32 a, F32 b) { return larger(a, b); });
 }
 
+INLINE float lane_sum(F32 x) {
+  return fold(x, [](F32 a, F32 b) { return a + b; });
+}
+
 // The sum of term(i), a vector that starts at index i, over `count` values. Value i goes to lane
 // i % 16 whatever the vector width, so every instruction set adds in the same order.
 template <class Term>
@@ -215,7 +221,7 @@ INLINE float sum_over(int count, Term term) {
   UNROLL for (int half = kParts / 2; half; half /= 2) {
     UNROLL for (int part = 0; part < half; ++part) sums[part] += sums[part + half];
   }
-  return fold(sums[0], [](F32 a, F32 b) { return a + b; });
+  return lane_sum(sums[0]);
 }
 
 // e^x by its Taylor series around a multiple of ln 2. Zero under -87, and for NaN.

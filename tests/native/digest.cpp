@@ -17,10 +17,18 @@ using namespace foredraft;
 using Floats = std::vector<float>;
 using Ints = std::vector<int>;
 
-// No size is a multiple of a vector or a block. The text is longer than a cache page and a band.
+// No size is a multiple of a vector or a block, unless a format needs whole blocks. The text is
+// longer than a page of the KV cache and a band.
 constexpr int kVocabulary = 101, kWidth = 70, kInner = 600, kLength = 70;
 constexpr int kHeads = 4, kKvHeads = 2, kDim = 18;
-constexpr const char* kFormatNames[] = {"f32", "f16", "bf16", "int8", "int4"};
+
+Format format_named(const std::string& name) {
+  int index = 0;
+  while (name != traits_of(Format(index)).name) ++index;
+  return Format(index);
+}
+
+bool is_quantized(Format format) { return traits_of(format).arithmetic != Arithmetic::floats; }
 
 // The standard distributions differ between libraries.
 class Random {
@@ -49,7 +57,7 @@ uint32_t bits_in(float value) {
 
 uint16_t narrow(float value, Format format) {
   const uint32_t bits = bits_in(value);
-  if (format == Format::bf16 || value == 0) return bits >> 16;
+  if (format != Format::f16 || value == 0) return bits >> 16;
   return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112u << 23)) >> 13;
 }
 
@@ -58,20 +66,23 @@ class Model {
   Model(const char* kernels, Format format, int threads)
       : runtime_(std::make_shared<Runtime>(kernels, threads)),
         format_(format),
+        width_(whole_blocks(kWidth)),
         program_(runtime_, 2 * kLength) {
-    const int angles = program_.add(rotary_angles(random_.floats(kDim / 2, 0.125f)), {});
-    const auto table = matrix(kVocabulary, kWidth);
+    const int inner = whole_blocks(kInner),
+              dim = kDim + (whole_blocks(kHeads * kDim) - kHeads * kDim) / kHeads;
+    const int angles = program_.add(rotary_angles(random_.floats(dim / 2, 0.125f)), {});
+    const auto table = matrix(kVocabulary, width_);
     int x = program_.add(embed_tokens(table), {});
-    x = program_.add(add_positions(matrix(2 * kLength, kWidth)), {x});
+    x = program_.add(add_positions(matrix(2 * kLength, width_)), {x});
     for (Activation kind : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
       const bool llama = kind == Activation::silu;
-      int h = dense({norm(x, !llama)}, (kHeads + 2 * kKvHeads) * kDim, kWidth);
-      h = program_.add(attention(kHeads, kKvHeads, kDim, 0.25f, llama ? kDim : 0, llama ? 0 : 40,
+      int h = dense({norm(x, !llama)}, (kHeads + 2 * kKvHeads) * dim, width_);
+      h = program_.add(attention(kHeads, kKvHeads, dim, 0.25f, llama ? dim : 0, llama ? 0 : 40,
                                  kind == Activation::gelu ? 2 : 0),
                        llama ? Ints{h, angles} : Ints{h});
-      x = dense({h, x}, kWidth, kHeads * kDim);
-      h = dense({norm(x, !llama)}, llama ? 2 * kInner : kInner, kWidth);
-      x = dense({program_.add(activate(kind, kInner, llama), {h}), x}, kWidth, kInner);
+      x = dense({h, x}, width_, kHeads * dim);
+      h = dense({norm(x, !llama)}, llama ? 2 * inner : inner, width_);
+      x = dense({program_.add(activate(kind, inner, llama), {h}), x}, width_, inner);
     }
     program_.add(linear(table, {}, false), {norm(x, false)});
   }
@@ -82,20 +93,36 @@ class Model {
 
   Floats forward(std::shared_ptr<Cache> cache, int start, const Ints& parents, const Ints& tokens) {
     const int count = static_cast<int>(tokens.size());
-    const auto result = program_.forward({{cache, start, parents, tokens, count}}, {});
-    return {result.data.get(), result.data.get() + result.rows * result.width};
+    const auto result = program_.forward({{cache, start, parents, tokens, count}}, {}).logits;
+    return {result.data.get(), result.data.get() + result.tokens * result.width};
   }
 
  private:
+  int whole_blocks(int inputs) const {
+    return round_up(inputs, std::max(traits_of(format_).stored.inputs, 1));
+  }
+
+  // Random 16-bit words. Read as f16 they are small, so they serve as any block's scales too.
+  void fill_blocks(Matrix& matrix) {
+    std::vector<uint16_t> words(
+        matrix.outputs() * Matrix::stored_row_bytes(format_, matrix.inputs()) / 2 + 1);
+    for (uint16_t& word : words) word = (random_.bits() & 0x8fff) | 0x1000;
+    matrix.fill(0, matrix.outputs(), format_, reinterpret_cast<const char*>(words.data()));
+  }
+
   std::shared_ptr<Matrix> matrix(int outputs, int inputs) {
     auto made =
         std::make_shared<Matrix>(runtime_, format_, outputs, inputs, random_.floats(inputs, 1));
+    if (traits_of(format_).stored.inputs > 1) {
+      fill_blocks(*made);
+      return made;
+    }
     const Floats weights = random_.floats(outputs * inputs);
     if (format_ == Format::f32) {
       made->fill(0, outputs, format_, reinterpret_cast<const char*>(weights.data()));
       return made;
     }
-    const Format source = is_quantized(format_) ? Format::bf16 : format_;
+    const Format source = is_quantized(format_) ? format_named("bf16") : format_;
     std::vector<uint16_t> halves;
     for (float weight : weights) halves.push_back(narrow(weight, source));
     made->fill(0, outputs, source, reinterpret_cast<const char*>(halves.data()));
@@ -109,13 +136,14 @@ class Model {
   }
 
   int norm(int x, bool centre) {
-    const Floats weight = random_.floats(kWidth, 1);
-    return program_.add(normalize(weight, random_.floats(centre ? kWidth : 0), 1e-5f, centre), {x});
+    const Floats weight = random_.floats(width_, 1);
+    return program_.add(normalize(weight, random_.floats(centre ? width_ : 0), 1e-5f, centre), {x});
   }
 
   Random random_;
   std::shared_ptr<Runtime> runtime_;
   Format format_;
+  int width_;
   Program program_;
 };
 
@@ -132,19 +160,19 @@ Floats prefill(Model& model) {
   return model.forward(model.open(), 0, parents, text());
 }
 
-// The same text in trees of 1, 2, 3... right guesses, each behind a wrong sibling.
+// The same text in trees of 1, 2, 3... accepted draft tokens, each behind a wrong sibling.
 Floats speculate(Model& model) {
   const Ints tokens = text();
   const auto cache = model.open();
   Floats kept;
   for (int start = 0, depth = 1; start < kLength; start += depth++) {
-    Ints parents, guesses, path;
+    Ints parents, draft, path;
     for (int i = 0; i < std::min(depth, kLength - start); ++i) {
       parents.insert(parents.end(), 2, 2 * i - 1);
-      guesses.insert(guesses.end(), {i, tokens[start + i]});
+      draft.insert(draft.end(), {i, tokens[start + i]});
       path.push_back(start + 2 * i + 1);
     }
-    const Floats logits = model.forward(cache, start, parents, guesses);
+    const Floats logits = model.forward(cache, start, parents, draft);
     for (int slot : path) {
       const auto row = logits.begin() + (slot - start) * kVocabulary;
       kept.insert(kept.end(), row, row + kVocabulary);
@@ -165,15 +193,18 @@ double relative_error(const Floats& found, const Floats& expected) {
 
 void expect(bool holds, const char* kernels, Format format, const char* promise) {
   if (holds) return;
-  std::fprintf(stderr, "%s, %s: %s\n", kernels, kFormatNames[static_cast<int>(format)], promise);
+  std::fprintf(stderr, "%s, %s: %s\n", kernels, traits_of(format).name, promise);
   std::exit(1);
 }
 
 }  // namespace
 
-int main() {
+// With a count, only that many formats are run, to compare with a build that has fewer.
+int main(int arguments, char** values) {
+  const int formats =
+      arguments > 1 ? std::min(std::atoi(values[1]), format_count()) : format_count();
   std::vector<Floats> references;
-  for (size_t index = 0; index < std::size(kFormatNames); ++index) {
+  for (int index = 0; index < formats; ++index) {
     Model portable("portable", Format(index), 1);
     references.push_back(prefill(portable));
   }

@@ -13,7 +13,8 @@ from foredraft._native import Activation, Format
 
 KERNELS = _native.available_kernels()
 VECTOR_KERNELS = [name for name in KERNELS if name != "portable"]
-QUANTIZED = (Format.int8, Format.int4)
+QUANTIZED_AT_LOAD = (Format.int8, Format.int4)
+QUANTIZED = (*QUANTIZED_AT_LOAD, Format.q4_1)
 
 every_kernel_set = pytest.mark.parametrize("kernels", KERNELS)
 every_format = pytest.mark.parametrize("format", list(Format), ids=lambda format: format.name)
@@ -28,8 +29,34 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
+def whole_blocks(format, inputs):
+    """The nearest width, upwards, that the format can hold."""
+    return inputs + -inputs % max(format.stored_block, 1)
+
+
+def quantize_q4_1(values):
+    """GGUF's Q4_1, as [rows, bytes]."""
+    blocks = values.reshape(len(values), -1, 32)
+    low = blocks.min(2, keepdims=True)
+    scale = (blocks.max(2, keepdims=True) - low) / 15
+    levels = np.rint((blocks - low) / np.where(scale, scale, 1)).astype(np.uint8)
+    halves = [each.astype(np.float16).view(np.uint8) for each in (scale, low)]
+    packed = levels[..., :16] | levels[..., 16:] << 4
+    return np.concatenate([*halves, packed], 2).reshape(len(values), -1)
+
+
+def dequantize_q4_1(rows):
+    blocks = rows.reshape(len(rows), -1, 20)
+    scale, low = np.split(blocks[..., :4].copy().view(np.float16).astype(np.float32), 2, 2)
+    levels = np.concatenate([blocks[..., 4:] & 15, blocks[..., 4:] >> 4], 2)
+    return (scale * levels + low).reshape(len(rows), -1)
+
+
 def stored(values, format):
-    """The bytes of the values in a float format, and the values that those bytes hold."""
+    """The values as a checkpoint's bytes, and the values that those bytes hold."""
+    if format == Format.q4_1:
+        rows = quantize_q4_1(values)
+        return rows, dequantize_q4_1(rows).astype(float)
     if format == Format.bf16:
         bits = (values.view(np.uint32) >> 16).astype(np.uint16)
         return bits.view(np.uint8), (bits.astype(np.uint32) << 16).view(np.float32).astype(float)
@@ -37,11 +64,11 @@ def stored(values, format):
     return narrow.view(np.uint8), narrow.astype(float)
 
 
-def matrix(runtime, format, values, emphasis=(), source=Format.f32):
+def matrix(runtime, format, values, channel_scales=(), source=Format.f32):
     """The matrix, and what it was given. `source` is what a quantized one is made from."""
-    source = source if format in QUANTIZED else format
+    source = source if format in QUANTIZED_AT_LOAD else format
     rows, exact = stored(values, source)
-    made = _native.Matrix(runtime, format, *values.shape, emphasis)
+    made = _native.Matrix(runtime, format, *values.shape, channel_scales)
     made.fill(0, source, rows)
     return made, exact
 
@@ -65,15 +92,15 @@ def softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def attend(qkv, heads, kv_heads, scale, angles=None, kept_as=float, causal=True, bias=None):
-    """`kept_as` is the type of the cache, and `bias` is [head, relative position]."""
+def attend(qkv, heads, kv_heads, scale, angles=None, kv_dtype=float, causal=True, bias=None):
+    """`kv_dtype` is the type of the KV cache, and `bias` is [head, relative position]."""
     rows = len(qkv)
     x = qkv.astype(float).reshape(rows, heads + 2 * kv_heads, -1)
     if angles is not None:
         cos, sin = np.split(angles.astype(float)[:, None], 2, -1)
         a, b = np.split(x[:, : heads + kv_heads], 2, -1)
         x[:, : heads + kv_heads] = np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-    kept = x[:, heads:].astype(kept_as).astype(float).repeat(heads // kv_heads, 1)
+    kept = x[:, heads:].astype(kv_dtype).astype(float).repeat(heads // kv_heads, 1)
     keys, values = np.split(kept, 2, 1)
     scores = np.einsum("qhd,khd->hqk", x[:, :heads], keys)
     if bias is not None:
@@ -89,8 +116,9 @@ VOCABULARY, CONTEXT = 101, 200
 
 
 def transformer(runtime, format=Format.f32, layers=2, streams=None):
-    """A program with no round size. `streams` collects the values of its residual stream."""
-    width, inner, heads, kv_heads, dim = 70, 90, 4, 2, 18
+    """A program with no round size. `streams` collects its residual stream, which is tapped."""
+    heads, kv_heads, width, inner = 4, 2, whole_blocks(format, 70), whole_blocks(format, 90)
+    dim = whole_blocks(format, heads * 18) // heads
     program = _native.Program(runtime, CONTEXT)
 
     def weights(outputs, inputs):
@@ -116,6 +144,8 @@ def transformer(runtime, format=Format.f32, layers=2, streams=None):
         h = program.add(_native.activate(Activation.silu, inner, True), [h])
         streams.append(x := dense(width, inner, h, x))
     dense(VOCABULARY, width, norm(x, False))
+    for value in streams:
+        program.add_tap(value)
     return program
 
 

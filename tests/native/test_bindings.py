@@ -20,6 +20,7 @@ from native.parts import (
     same_bits,
     text,
     transformer,
+    whole_blocks,
 )
 
 from foredraft import _native
@@ -27,8 +28,8 @@ from foredraft._native import Activation, Format, Matrix
 
 REFUSALS = (TypeError, ValueError)
 EDGES = [-(2**63), -(2**31), -65, -2, -1, 0, 1, 15, 16, 63, 64, 65, 101, 200, 2**24 + 1, 2**31 - 1]
-STRANGERS = [None, 2**32, 2**64, 0.5, float("nan"), "1", b"1", (), [None], [[1]], object()]
-wrong = st.sampled_from(EDGES) | st.sampled_from(STRANGERS)
+WRONG_TYPES = [None, 2**32, 2**64, 0.5, float("nan"), "1", b"1", (), [None], [[1]], object()]
+wrong = st.sampled_from(EDGES) | st.sampled_from(WRONG_TYPES)
 
 
 @cache
@@ -73,6 +74,7 @@ def test_no_series_of_calls_on_a_cache_harms_the_program(data, kernels, cache_fo
         count = draw(st.integers(1, 5))
         parents = [draw(st.integers(-1, node - 1)) for node in range(count + 1)]
         attempt(draw, program.forward, [(slots, start, parents, text(count), 1)], [0, 5, 6])
+        attempt(draw, program.forward_hidden, [(slots, start, parents, text(count), 1)], [], [0])
         attempt(draw, slots.gather, start, [start + 1, start + count + 1])
         attempt(draw, slots.prefix, start)
         attempt(draw, slots.release_after, draw(st.integers(0, CONTEXT)))
@@ -83,11 +85,13 @@ def test_no_series_of_calls_on_a_cache_harms_the_program(data, kernels, cache_fo
 @given(st.data(), st.sampled_from(KERNELS), st.sampled_from(Format), st.integers(1, 70))
 def test_any_operation_that_can_be_built_can_be_run(data, kernels, format, width):
     draw, own = data.draw, runtime(kernels)
+    width = whole_blocks(format, width)
     table = attempt(draw, Matrix, own, format, 20, width, [1.0] * width)
     if table is not None:
-        source = format if format in (Format.f16, Format.bf16) else Format.f32
-        rows = np.ones((4, width * (4 if source == Format.f32 else 2)), np.uint8)
+        source = format if format.stored_block else Format.f32
+        rows = np.ones((4, width // source.stored_block * source.stored_block_bytes), np.uint8)
         attempt(draw, table.fill, 16, source, rows)
+        attempt(draw, _native.widen, source, rows, width)
     ones = [1.0] * width
     builders = [
         ((_native.embed_tokens, table), []),
@@ -99,10 +103,11 @@ def test_any_operation_that_can_be_built_can_be_run(data, kernels, format, width
         ((_native.attention, 4, 2, 2 * width, 1.0, 2 * width), [16 * width, 2 * width]),
         ((_native.attention, 4, 2, 2 * width, 1.0, 2, 3, 5.0), [16 * width, 2]),
         ((_native.attention, 1, 1, width, 1.0, 0, 2, 0.0, False, [1.0] * 3), [3 * width]),
-        ((_native.memorize, 2, width), [4 * width]),
+        ((_native.write_cross_kv, 2, width), [4 * width]),
         ((_native.normalize_heads, ones, width, 2 * width, 1e-5), [2 * width]),
         ((_native.scale, width, 2.0), [width]),
         ((_native.add, width), [width, width]),
+        ((_native.concatenate, width, 3), [width, 3]),
         ((_native.soft_cap, width, 3.0), [width]),
     ]
     builder, widths = draw(st.sampled_from(builders))
@@ -224,6 +229,7 @@ def test_text_longer_than_the_position_table_is_refused():
         (0, Format.f32, (1, 39)),
         (0, Format.bf16, (1, 20)),
         (0, Format.int8, (1, 10)),
+        (0, Format.q4_1, (1, 20)),
     ],
 )
 def test_rows_that_do_not_fit_the_matrix_are_refused(first, format, shape):
@@ -251,6 +257,12 @@ def test_matrix_larger_than_memory_is_a_memory_error():
         (lambda: _native.Program(runtime(), 10).forward([], []), "needs operations"),
         (lambda: program_for().new_cache(Format.int4), "f32 or f16"),
         (lambda: program_for().new_cache(Format.f32).release_after(-1), "shorter"),
+        (lambda: Matrix(runtime(), Format.q4_1, 16, 48, []), "whole blocks"),
+        (lambda: _native.widen(Format.q4_1, np.zeros((1, 20), np.uint8), 64), "that many inputs"),
+        (lambda: _native.widen(Format.int8, np.zeros((1, 64), np.uint8), 64), "no checkpoint"),
+        (lambda: program_for().add_tap(-1), "before the last"),
+        (lambda: program_for().add_tap(10**6), "before the last"),
+        (lambda: program_for().forward_hidden([], [], [3]), "no such tap"),
         (lambda: _native.attention(3, 2, 4, 1.0, 0), "multiple"),
         (lambda: _native.attention(2, 2, 3, 1.0, 3), "width"),
         (lambda: _native.top_k(normal(1, 4), 0), "out of range"),

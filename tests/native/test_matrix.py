@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from native.parts import (
     KERNELS,
-    QUANTIZED,
+    QUANTIZED_AT_LOAD,
     VECTOR_KERNELS,
+    dequantize_q4_1,
     error,
     every_format,
     every_kernel_set,
@@ -13,14 +14,21 @@ from native.parts import (
     runtime,
     same_bits,
     stored,
+    whole_blocks,
 )
 
 from foredraft import _native
 from foredraft._native import Format
 
-# Rounding normal values to 255 or 16 levels a block leaves about 0.6% or 9%.
+# Rounding normal values to 255 or 16 levels a block leaves about 0.6% or 9%. The weights of
+# q4_1 are exact, so only its inputs are rounded.
 TOLERANCE = dict.fromkeys(Format, 2e-6) | {Format.int8: 0.015, Format.int4: 0.12}
+TOLERANCE[Format.q4_1] = 0.01
 SHAPES = [(16, 64), (17, 1), (31, 63), (33, 65), (50, 129), (100, 200), (37, 1101)]
+
+
+def rows_for(format, count, inputs):
+    return normal(count, whole_blocks(format, inputs))
 
 
 def product(kernels, format, weights, x, **options):
@@ -32,16 +40,18 @@ def product(kernels, format, weights, x, **options):
 @every_format
 def test_product_matches_float64_at_any_size(kernels, format):
     for outputs, inputs in SHAPES:
-        found, expected = product(kernels, format, normal(outputs, inputs), normal(9, inputs))
+        found, expected = product(
+            kernels, format, rows_for(format, outputs, inputs), rows_for(format, 9, inputs)
+        )
         assert error(found, expected) < TOLERANCE[format], (outputs, inputs)
 
 
 @every_kernel_set
 @every_format
-def test_row_has_the_same_bits_in_a_pass_of_any_size(kernels, format):
-    made, exact = matrix(runtime(kernels), format, normal(19, 1100))
+def test_token_has_the_same_bits_in_a_pass_of_any_size(kernels, format):
+    made, exact = matrix(runtime(kernels), format, rows_for(format, 19, 1100))
     operation = _native.linear(made, [], False)
-    x = normal(140, 1100)
+    x = rows_for(format, 140, 1100)
     alone = np.vstack([run(runtime(kernels), operation, row[None]) for row in x])
     assert error(alone, x @ exact.T) < TOLERANCE[format]
     for rows in range(1, 141):
@@ -51,8 +61,8 @@ def test_row_has_the_same_bits_in_a_pass_of_any_size(kernels, format):
 @every_kernel_set
 @every_format
 def test_bias_and_residual_are_added_to_the_product(kernels, format):
-    made, _ = matrix(runtime(kernels), format, normal(45, 70))
-    x, bias, residual = normal(140, 70), normal(45), normal(140, 45)
+    made, _ = matrix(runtime(kernels), format, rows_for(format, 45, 70))
+    x, bias, residual = rows_for(format, 140, 70), normal(45), normal(140, 45)
     bare = run(runtime(kernels), _native.linear(made, [], False), x)
     found = run(runtime(kernels), _native.linear(made, bias.tolist(), True), x, residual)
     assert same_bits(found, bare + bias + residual)
@@ -62,22 +72,23 @@ def test_bias_and_residual_are_added_to_the_product(kernels, format):
 @every_format
 def test_vector_kernel_sets_give_a_product_the_same_bits(format):
     for outputs, inputs in SHAPES:
-        weights, x = normal(outputs, inputs), normal(29, inputs)
+        weights, x = rows_for(format, outputs, inputs), rows_for(format, 29, inputs)
         first, *others = (product(name, format, weights, x)[0] for name in VECTOR_KERNELS)
         assert all(same_bits(first, other) for other in others), (outputs, inputs)
 
 
 @every_kernel_set
-@pytest.mark.parametrize("format", QUANTIZED)
-@pytest.mark.parametrize("source", [Format.f16, Format.bf16])
+@pytest.mark.parametrize("format", QUANTIZED_AT_LOAD)
+@pytest.mark.parametrize("source", [Format.f16, Format.bf16, Format.q4_1])
 def test_quantizing_depends_on_the_values_and_not_on_their_format(kernels, format, source):
-    x, weights = normal(3, 131), stored(normal(40, 131), source)[1].astype(np.float32)
+    x, weights = rows_for(source, 3, 131), rows_for(source, 40, 131)
     found, _ = product(kernels, format, weights, x, source=source)
-    assert same_bits(found, product(kernels, format, weights, x)[0])
+    exact = stored(weights, source)[1].astype(np.float32)
+    assert same_bits(found, product(kernels, format, exact, x)[0])
 
 
 @every_kernel_set
-@pytest.mark.parametrize("format", QUANTIZED)
+@pytest.mark.parametrize("format", QUANTIZED_AT_LOAD)
 def test_integer_sums_do_not_overflow_at_the_extreme_levels(kernels, format):
     # The Hadamard transform turns a lone value into a block of equal ones.
     spikes = np.zeros((2, 128), np.float32)
@@ -88,24 +99,25 @@ def test_integer_sums_do_not_overflow_at_the_extreme_levels(kernels, format):
 @every_kernel_set
 @every_format
 def test_zeros_give_zeros(kernels, format):
-    assert not product(kernels, format, np.zeros((20, 70), np.float32), normal(2, 70))[0].any()
-    assert not product(kernels, format, normal(20, 70), np.zeros((2, 70), np.float32))[0].any()
+    weights, x = rows_for(format, 20, 70), rows_for(format, 2, 70)
+    assert not product(kernels, format, np.zeros_like(weights), x)[0].any()
+    assert not product(kernels, format, weights, np.zeros_like(x))[0].any()
 
 
-@pytest.mark.parametrize("format", QUANTIZED)
-def test_emphasis_lessens_the_error_from_outlying_inputs(format):
+@pytest.mark.parametrize("format", QUANTIZED_AT_LOAD)
+def test_channel_scales_lessen_the_error_from_outlier_channels(format):
     sizes = np.where(np.arange(200) % 64 == 5, 100, 1).astype(np.float32)
     weights, x = normal(64, 200), normal(20, 200) * sizes
     plain = error(*product(KERNELS[0], format, weights, x))
-    emphasised = error(*product(KERNELS[0], format, weights, x, emphasis=np.sqrt(sizes).tolist()))
-    assert emphasised < plain / 2
+    scaled = error(*product(KERNELS[0], format, weights, x, channel_scales=np.sqrt(sizes).tolist()))
+    assert scaled < plain / 2
 
 
 @every_format
 def test_matrix_can_be_filled_in_pieces_in_any_order(format):
-    source = Format.f32 if format in QUANTIZED else format
-    weights, x = normal(75, 67), normal(2, 67)
-    pieces = _native.Matrix(runtime(), format, 75, 67, [])
+    source = Format.f32 if format in QUANTIZED_AT_LOAD else format
+    weights, x = rows_for(format, 75, 67), rows_for(format, 2, 67)
+    pieces = _native.Matrix(runtime(), format, *weights.shape, [])
     for first in (64, 0, 32):
         pieces.fill(first, source, stored(weights[first : first + 32], source)[0])
     found = run(runtime(), _native.linear(pieces, [], False), x)
@@ -115,11 +127,12 @@ def test_matrix_can_be_filled_in_pieces_in_any_order(format):
 @every_kernel_set
 @every_format
 def test_embedding_is_the_tokens_row(kernels, format):
-    emphasis = (1 + np.abs(normal(131)) / 4).tolist()
-    table, exact = matrix(runtime(kernels), format, normal(37, 131), emphasis)
+    weights = rows_for(format, 37, 131)
+    channel_scales = (1 + np.abs(normal(weights.shape[1])) / 4).tolist()
+    table, exact = matrix(runtime(kernels), format, weights, channel_scales)
     tokens = [*range(36, -1, -1), 5, 5]
     found = _native.evaluate(runtime(kernels), _native.embed_tokens(table), tokens, [])
-    assert error(found, exact[tokens]) <= (TOLERANCE[format] if format in QUANTIZED else 0)
+    assert error(found, exact[tokens]) <= (TOLERANCE[format] if format in QUANTIZED_AT_LOAD else 0)
 
 
 @every_kernel_set
@@ -131,6 +144,44 @@ def test_every_float16_value_is_widened_exactly(kernels):
     np.testing.assert_array_equal(found, halves.astype(np.float32))
 
 
-@pytest.mark.parametrize(("format", "bits"), [*zip(Format, [32, 16, 16, 8.25, 4.25], strict=True)])
+@every_kernel_set
+def test_any_q4_1_block_is_dequantized_exactly(kernels):
+    rows = np.random.default_rng(0).integers(256, size=(37, 5 * 20), dtype=np.uint8)
+    with np.errstate(invalid="ignore"):  # Some scales are not finite.
+        expected = dequantize_q4_1(rows)
+    table = _native.Matrix(runtime(kernels), Format.q4_1, *expected.shape, [])
+    table.fill(0, Format.q4_1, rows)
+    found = _native.evaluate(runtime(kernels), _native.embed_tokens(table), range(37), [])
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(_native.widen(Format.q4_1, rows, 160), expected)
+
+
+@every_kernel_set
+def test_q4_1_sums_do_not_overflow_at_the_extreme_levels(kernels):
+    weights, x = np.full((2, 64), 15, np.float32), np.float32([[1] * 64, [-1] * 64])
+    weights[:, ::32] = 0
+    assert error(*product(kernels, Format.q4_1, weights, x)) < 1e-6
+
+
+@every_kernel_set
+@every_format
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_rounding_hides_no_input_that_is_not_finite(kernels, format, value):
+    made, _ = matrix(runtime(kernels), format, rows_for(format, 20, 70))
+    x = rows_for(format, 2, 70)
+    x[0, 37] = value
+    found = run(runtime(kernels), _native.linear(made, [], False), x)
+    assert np.isfinite(found).tolist() == [[False] * 20, [True] * 20]
+
+
+@pytest.mark.parametrize("format", [Format.f32, Format.f16, Format.bf16, Format.q4_1])
+def test_stored_rows_are_widened_exactly(format):
+    rows, exact = stored(rows_for(format, 37, 131), format)
+    np.testing.assert_array_equal(_native.widen(format, rows, exact.shape[1]), exact)
+
+
+@pytest.mark.parametrize(
+    ("format", "bits"), [*zip(Format, [32, 16, 16, 8.25, 4.25, 5], strict=True)]
+)
 def test_a_weight_takes_the_bits_of_its_format(format, bits):
     assert _native.Matrix.bytes_for(format, 2048, 1024) * 8 == 2048 * 1024 * bits

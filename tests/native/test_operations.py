@@ -78,6 +78,13 @@ def test_scale_and_add_round_as_float32_does():
     np.testing.assert_array_equal(run(runtime(), _native.add(70), x, y), x + y)
 
 
+def test_concatenate_puts_two_values_side_by_side():
+    x, y = normal(300, 70), normal(300, 3)
+    np.testing.assert_array_equal(
+        run(runtime(), _native.concatenate(70, 3), x, y), np.hstack([x, y])
+    )
+
+
 def test_rotary_angles_are_cosines_and_then_sines():
     frequencies = np.float32([1, 0.3, 1e-4])
     operation = _native.rotary_angles(frequencies.tolist())
@@ -110,7 +117,7 @@ def test_attention_matches_float64_across_pages(kernels, heads, kv_heads, dim, r
 
 
 @every_kernel_set
-def test_attention_bears_scores_that_would_overflow_a_plain_softmax(kernels):
+def test_attention_handles_scores_that_would_overflow_a_plain_softmax(kernels):
     qkv = normal(30, 3 * 16) * 30
     found = run(runtime(kernels), _native.attention(1, 1, 16, 1.0, 0), qkv)
     assert error(found, attend(qkv, 1, 1, 1.0)) < 1e-3
@@ -127,7 +134,7 @@ def through_float16_cache(kernels, qkv, heads, kv_heads, dim):
 def test_float16_cache_rounds_keys_and_values_to_nearest(kernels):
     qkv = normal(140, 8 * 18)
     found = through_float16_cache(kernels, qkv, 4, 2, 18)
-    assert error(found, attend(qkv, 4, 2, 0.25, kept_as=np.float16)) < 2e-6
+    assert error(found, attend(qkv, 4, 2, 0.25, kv_dtype=np.float16)) < 2e-6
 
 
 @every_kernel_set
@@ -150,7 +157,7 @@ def test_top_k_breaks_a_tie_towards_the_lower_token():
     assert _native.top_k(np.float32([[1, 2] * 20]), 3)[0].tolist() == [[1, 3, 5]]
 
 
-def test_top_k_gives_no_chance_to_ranks_that_no_token_fills():
+def test_top_k_gives_zero_probability_to_ranks_that_no_token_fills():
     logits = np.float32([[-np.inf, 5, np.nan], [-np.inf] * 3])
     tokens, probabilities = _native.top_k(logits, 4)
     assert tokens[0, 0] == 1

@@ -48,25 +48,25 @@ def test_vector_kernel_sets_agree_to_the_bit_and_are_close_to_portable(format):
 def test_node_has_the_bits_of_its_text_and_so_has_what_follows_a_gather(
     kernels, cache_format, start, nodes
 ):
-    program, prompt, guesses = program_for(kernels), text(start), text(nodes, seed=1)
+    program, prompt, draft = program_for(kernels), text(start), text(nodes, seed=1)
     random = np.random.default_rng(start)
     parents = [int(random.integers(max(node - 4, -1), node)) for node in range(nodes)]
     slots = program.new_cache(cache_format)
     if prompt:
         program.forward([chain(slots, prompt, outputs=0)], [])
-    logits = program.forward([(slots, start, parents, guesses, nodes)], [])
+    logits = program.forward([(slots, start, parents, draft, nodes)], [])
 
     path = [nodes - 1]
     while parents[path[0]] >= 0:
         path.insert(0, parents[path[0]])
     slots.gather(start, [start + node for node in path])
     after = program.forward([chain(slots, [7], start + len(path))], [])
-    expected = prefill(program, [*prompt, *(guesses[node] for node in path), 7], cache_format)
+    expected = prefill(program, [*prompt, *(draft[node] for node in path), 7], cache_format)
     assert same_bits(np.vstack([logits[path], after]), expected[start:])
 
 
 @every_kernel_set
-def test_only_the_last_rows_asked_for_get_logits(kernels):
+def test_only_the_last_tokens_asked_for_get_logits(kernels):
     program, texts, outputs = program_for(kernels), [text(5), text(70, 1), text(9, 2)], [0, 2, 9]
     segments = [
         chain(program.new_cache(Format.f32), tokens, outputs=count)
@@ -90,6 +90,33 @@ def test_trimmed_head_scores_its_panels_alike_and_rules_out_the_rest(kernels, fo
     assert np.isneginf(trimmed[:, ~scored]).all()
 
 
+@every_format
+def test_taps_cover_every_token_and_change_no_logit(format):
+    program, texts = program_for(format=format), [text(70), text(5, 1)]
+
+    def run(texts, outputs, taps):
+        segments = [chain(program.new_cache(Format.f32), each, outputs=outputs) for each in texts]
+        return program.forward_hidden(segments, [], taps)
+
+    logits, hidden = run(texts, 1, [4, 0, 4])
+    assert same_bits(logits, run(texts, 1, [])[0])
+    for tap, found in zip([4, 0, 4], hidden, strict=True):
+        assert same_bits(found, np.vstack([run([each], None, [tap])[1][0] for each in texts]))
+
+
+def test_tap_of_a_bypassed_value_gives_the_earlier_one():
+    program = transformer(runtime(), streams=(streams := []))
+    shorter = program.bypassing([(streams[2], streams[1])])
+    _, hidden = shorter.forward_hidden([chain(program.new_cache(Format.f32), text(9))], [], [1, 2])
+    assert same_bits(*hidden)
+
+
+@every_format
+def test_any_number_of_threads_gives_a_format_the_same_bits(format):
+    alone = prefill(transformer(runtime(threads=1), format), text(70))
+    assert same_bits(prefill(transformer(runtime(threads=3), format), text(70)), alone)
+
+
 def test_cache_grows_and_shrinks_by_pages():
     program = program_for()
     slots = program.new_cache(Format.f32)
@@ -103,7 +130,7 @@ def test_cache_grows_and_shrinks_by_pages():
 
 
 @pytest.mark.parametrize("slots", [0, 5, 64, 129])
-def test_prefix_of_a_cache_goes_on_alike_and_leaves_the_original_alone(slots):
+def test_prefix_of_a_cache_continues_alike_and_leaves_the_original_alone(slots):
     program, tokens = program_for(), text(129)
     original = program.new_cache(Format.f32)
     program.forward([chain(original, tokens)], [])

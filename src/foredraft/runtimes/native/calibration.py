@@ -1,4 +1,4 @@
-"""What runs through a model as it is quantized, to show which inputs need precision most."""
+"""The calibration sample for int8 and int4, and the activation scales that it gives."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -8,9 +8,9 @@ import numpy as np
 from foredraft.core.contracts import EncoderInput
 from foredraft.core.errors import ForedraftError
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.encoder import Rows
+from foredraft.runtimes.native.encoder import Features
 
-# It mixes prose, figures and code so that the inputs which are large in any of them show.
+# It mixes prose, figures and code so that it activates the outlier channels of each.
 _TEXT = (
     "The ferry left at 6:45, twenty minutes late, and Mara asked: why do tides differ so much from "
     "one coast to the next? Explain it simply, then check this code.\n\n"
@@ -28,13 +28,13 @@ def sample_tokens(checkpoint: Checkpoint) -> list[int]:
     with suppress(ForedraftError):
         tokenizer = checkpoint.tokenizer
         tokens = tokenizer.encode(_TEXT, len(_TEXT), add_special_tokens=True) or []
-        # If it can chat.
+        # Without a chat template this raises, and the plain text is used.
         text = tokenizer.render([{"role": "user", "content": _TEXT}], strftime_now=_DATE.strftime)
         tokens = tokenizer.encode(text, len(text), add_special_tokens=False) or []
     return [token for token in tokens if token < checkpoint.config.vocab_size]
 
 
-def sample_sound(checkpoint: Checkpoint) -> EncoderInput:
+def sample_audio(checkpoint: Checkpoint) -> EncoderInput:
     """Two seconds of a buzz that glides and pulses as a voice does, over a little noise."""
     time = np.arange(2 * checkpoint.extractor.sampling_rate) / checkpoint.extractor.sampling_rate
     buzz = (150 * time + 4 * np.sin(7 * time)) % 1 - 0.5
@@ -42,8 +42,8 @@ def sample_sound(checkpoint: Checkpoint) -> EncoderInput:
     return EncoderInput(samples=(0.2 * buzz * np.sin(11 * time) ** 2 + noise).astype(np.float32))
 
 
-def emphasis(inputs: Rows) -> list[float]:
-    """The root of each input's typical size, as in AWQ (Lin et al. 2023)."""
+def channel_scales(inputs: Features) -> list[float]:
+    """Each input channel's sqrt(RMS / median RMS), as in AWQ (Lin et al. 2023)."""
     sizes = np.sqrt(np.mean(np.square(inputs, dtype=np.float64), axis=0))
     if not np.isfinite(sizes).all() or (typical := np.median(sizes)) == 0:
         return []

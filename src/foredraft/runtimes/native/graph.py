@@ -1,4 +1,4 @@
-"""The words that an architecture is described in. Describing reads no weights."""
+"""The operations that an architecture is written in. Building a graph loads no weights."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from foredraft.core.errors import ModelError, UnsupportedError, shown
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import DTYPES, HEAD, Tensor, same_values, widen
 
-_MOST_STEPS = 100_000
+_MAX_NODES = 100_000
 _ACTIVATIONS = {
     "silu": Activation.silu,
     "swish": Activation.silu,
@@ -42,19 +42,19 @@ class Weights:
     table: bool = False  # It has a row for each token or position.
 
 
-class Matrices(Protocol):
+class MatrixOf(Protocol):
     def __call__(self, weights: Weights, /) -> _native.Matrix: ...
 
 
 @dataclass(frozen=True)
-class Step:
-    make: Callable[[Matrices], Operation]
+class Node:
+    make: Callable[[MatrixOf], Operation]
     inputs: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
-class Unfolding:
-    """How a stage's rows come from the last stage's: so many neighbours side by side."""
+class Unfold:
+    """Puts a window of neighbouring frames side by side, so that a convolution is a product."""
 
     window: int = 1
     stride: int = 1
@@ -76,11 +76,12 @@ class Graph:
         if context < 1:
             raise ValueError(f"its context holds {context} tokens")
         self.context = context
-        self.steps: list[Step] = []
+        self.nodes: list[Node] = []
         self.weights: set[Weights] = set()
         self.tensors: list[Tensor] = []  # All that it names, in order.
         self.sublayers: list[Sublayer] = []
-        self.unfolding: Unfolding | None = None  # Set if it reads rows, and not tokens.
+        self.feature_width = 0  # Of the features that it reads for each token.
+        self.unfold = Unfold()  # Of those features.
         self._attended = False  # Since the last sublayer.
         self._checkpoint = checkpoint
         self._prefixes = [*prefixes, ""]  # A checkpoint of the bare model has none.
@@ -109,17 +110,17 @@ class Graph:
     def embed(self, table: Weights) -> Value:
         return self._add(table.inputs, lambda matrix: _native.embed_tokens(matrix(table)))
 
-    def given(self, width: int) -> Value:
-        """The rows of the stage before."""
-        self.unfolding = self.unfolding or Unfolding()
-        return self._add(width, lambda _: _native.given(width))
+    def features(self, width: int) -> Value:
+        """A vector for each token: an encoder's previous stage, or another model's hidden state."""
+        self.feature_width = width
+        return self._add(width, lambda _: _native.read_features(width))
 
-    def convolve_given(
+    def convolve_features(
         self, name: str, inputs: int, outputs: int, window: int, stride: int
     ) -> Value:
-        """A padded convolution over the rows of the stage before."""
-        self.unfolding = Unfolding(window, stride)
-        x = self.given(inputs * window)
+        """A padded convolution over the input features."""
+        self.unfold = Unfold(window, stride)
+        x = self.features(inputs * window)
         weights = Weights(
             (self._tensor(f"{name}.weight", outputs, inputs, window),), outputs, x.width
         )
@@ -140,7 +141,7 @@ class Graph:
     def head_norm(
         self, x: Value, heads: Mapping[str, int], dim: int, epsilon: float, offset: float = 0
     ) -> Value:
-        """RMS norm of the leading heads: so many with the first name's weight, and so on."""
+        """RMS norm of the leading heads: by the name of each weight and its count of heads."""
         weights = [
             self._tensor(f"{n}.weight", dim) for n, count in heads.items() for _ in range(count)
         ]
@@ -217,7 +218,7 @@ class Graph:
         table = self._tensor(bias[0], bias[1], heads) if bias else None
         self._attended = True
 
-        def make(_: Matrices) -> Operation:
+        def make(_: MatrixOf) -> Operation:
             terms = widen(table.read())[list(bias[2])].T.ravel().tolist() if bias and table else []
             return _native.attention(
                 heads, kv_heads, dim, scale, rotated, window or 0, cap or 0, causal, terms
@@ -225,9 +226,9 @@ class Graph:
 
         return self._add(heads * dim, make, qkv, angles)
 
-    def memorize(self, kv: Value, heads: int) -> None:
-        """Keep one layer's keys and values for a decoder's cross-attention."""
-        self._add(1, lambda _: _native.memorize(heads, kv.width // (2 * heads)), kv)
+    def write_cross_kv(self, kv: Value, heads: int) -> None:
+        """Caches one layer's keys and values for a decoder's cross-attention."""
+        self._add(1, lambda _: _native.write_cross_kv(heads, kv.width // (2 * heads)), kv)
 
     def cross_attention(self, q: Value, heads: int, scale: float, layer: int) -> Value:
         self._attended = True
@@ -267,12 +268,12 @@ class Graph:
         return weights
 
     def _add(
-        self, width: int, make: Callable[[Matrices], Operation], *inputs: Value | None
+        self, width: int, make: Callable[[MatrixOf], Operation], *inputs: Value | None
     ) -> Value:
-        if len(self.steps) >= _MOST_STEPS:
+        if len(self.nodes) >= _MAX_NODES:
             raise ValueError("it has too many layers")
-        self.steps.append(Step(make, tuple(value for value in inputs if value is not None)))
-        return Value(len(self.steps) - 1, width)
+        self.nodes.append(Node(make, tuple(value for value in inputs if value is not None)))
+        return Value(len(self.nodes) - 1, width)
 
     def _find(self, name: str) -> Tensor | None:
         tensors = {} if self._checkpoint.outlined else self._checkpoint.tensors
@@ -301,13 +302,13 @@ class Graph:
 
 @dataclass(frozen=True)
 class EncoderDecoder:
-    encoder: Sequence[Graph]  # Stages, each of which reads what the last one gave.
+    encoder: Sequence[Graph]  # Stages. Each reads the output of the one before as features.
     settings: tuple[object, ...]  # With its tensors, all that decides what the encoder computes.
-    bridge: Graph  # From the encoder's rows to the keys and values of cross-attention.
+    cross_kv: Graph  # From the encoder's output to the keys and values of cross-attention.
     decoder: Graph
 
 
 def _floats(parts: Iterable[Tensor | int], offset: float = 0) -> list[float]:
-    """A number stands for so many zeros."""
+    """An integer stands for that many zeros."""
     rows = (np.zeros(p) if isinstance(p, int) else widen(p.read()).ravel() + offset for p in parts)
     return [value for row in rows for value in row.tolist()]

@@ -1,4 +1,4 @@
-"""Builds a described model in the core, quantizing it if asked."""
+"""Builds an architecture's graph into a program of the core, quantizing it if asked."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -17,10 +17,15 @@ from foredraft.hub.tensors import same_values
 from foredraft.hub.unused_layers import point_out_unused_layers
 from foredraft.runtimes.native import calibration
 from foredraft.runtimes.native.architectures import describe
-from foredraft.runtimes.native.encoder import NativeEncoder, Reading, Rows, unfolded
+from foredraft.runtimes.native.encoder import (
+    Features,
+    NativeEncoder,
+    StageInput,
+    tokens_and_features,
+)
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Weights
 from foredraft.runtimes.native.matrices import Formats
-from foredraft.runtimes.native.model import NativeModel, Reader
+from foredraft.runtimes.native.model import NativeModel, SourceEncoder
 
 WEIGHT_FORMATS = ("stored", "int8", "int4")
 
@@ -39,32 +44,39 @@ class NativeLoader:
         self.checkpoint, self._draft = checkpoint, draft
         self._formats = Formats(weights)
         described = describe(checkpoint)
-        self.pair = described if isinstance(described, EncoderDecoder) else None
+        self.encoder_decoder = described if isinstance(described, EncoderDecoder) else None
         self._decoder = described if isinstance(described, Graph) else described.decoder
-        self._lender = target if target and _same_encoder(self.pair, target.pair) else None
+        self._encoder_owner = (
+            target
+            if target and _same_encoder(self.encoder_decoder, target.encoder_decoder)
+            else None
+        )
         self.encoder: NativeEncoder | None = None
         graphs = [self._decoder]
-        if self.pair:
-            graphs += [self.pair.bridge, *(() if self._lender else self.pair.encoder)]
+        if self.encoder_decoder:
+            graphs += [
+                self.encoder_decoder.cross_kv,
+                *(() if self._encoder_owner else self.encoder_decoder.encoder),
+            ]
         self._graphs = graphs
-        self._repeats_target = target is not None and target.checkpoint is checkpoint
-        with self._explaining():
+        self._self_draft = target is not None and target.checkpoint is checkpoint
+        with self._explaining_errors():
             self.bytes = sum(map(self._formats.size, {w for g in graphs for w in g.weights}))
         self.pass_bytes = sum(map(self._formats.size, self._decoder.weights))
 
     def load(
         self, runtime: _native.Runtime, advance: Callable[[int], None] = lambda size: None
     ) -> NativeModel:
-        if not self._repeats_target:
+        if not self._self_draft:
             used = {tensor for graph in self._graphs for tensor in graph.tensors}
             stored = self.checkpoint.tensors
             names = [name for name, tensor in stored.items() if tensor in used]
             point_out_unused_layers(self.checkpoint.name, stored, names)
-        with self._explaining(), ThreadPoolExecutor(runtime.threads) as readers:
+        with self._explaining_errors(), ThreadPoolExecutor(runtime.threads) as readers:
             return self._build(_Builder(runtime, self._formats, readers, advance))
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except MemoryError as error:
@@ -80,44 +92,50 @@ class NativeLoader:
 
     def _build(self, builder: "_Builder") -> NativeModel:
         quantized, graph = self._formats.quantized, self._decoder
-        cache_format = Format.f16 if quantized else Format.f32
         tokens = calibration.sample_tokens(self.checkpoint) if quantized else []
-        reader, recalling = self._reader(self.pair, builder, tokens) if self.pair else (None, None)
-        program = builder.program(graph, tokens[: graph.context], recalling)
+        source_encoder, attached = None, None
+        if self.encoder_decoder:
+            source_encoder, attached = self._build_encoder(self.encoder_decoder, builder, tokens)
+        program = builder.program(graph, tokens[: graph.context], attached)
         residuals = [
             (each, sum(builder.sizes[each.before.index + 1 : each.after.index + 1]))
             for each in graph.sublayers
         ]
-        vocabulary = self.checkpoint.config.vocab_size
         return NativeModel(
-            program, cache_format, vocabulary, graph.context, self.pass_bytes, residuals, reader
+            program,
+            Format.f16 if quantized else Format.f32,
+            self.checkpoint.config.vocab_size,
+            graph.context,
+            self.pass_bytes,
+            residuals,
+            source_encoder,
         )
 
-    def _reader(
-        self, pair: EncoderDecoder, builder: "_Builder", tokens: list[int]
-    ) -> tuple[Reader, _native.Cache | None]:
-        """And, if there is a sample, a cache that recalls it for the decoder's calibration."""
-        checkpoint = self.checkpoint
-        encoder = self._lender.encoder if self._lender else NativeEncoder(checkpoint, self._draft)
+    def _build_encoder(
+        self, graphs: EncoderDecoder, builder: "_Builder", tokens: list[int]
+    ) -> tuple[SourceEncoder, _native.Cache | None]:
+        """With calibration `tokens`, also a cache that has the sample's cross-attention KV."""
+        checkpoint, owner = self.checkpoint, self._encoder_owner
+        encoder = owner.encoder if owner else NativeEncoder(checkpoint, self._draft)
         assert encoder is not None, "the target is loaded first"
         self.encoder = encoder
 
-        def sample() -> Reading:
+        def sample() -> StageInput:
             if not tokens:
                 return ()
             if checkpoint.kind == "speech":
-                return completed(encoder.run(calibration.sample_sound(checkpoint), brief=True))
-            return completed(
-                encoder.run(EncoderInput(tokens[: checkpoint.source_limit]), brief=True)
-            )
+                source = calibration.sample_audio(checkpoint)
+            else:
+                source = EncoderInput(tokens[: checkpoint.source_limit])
+            return completed(encoder.run(source, trim_padding=True))
 
-        for stage in () if self._lender else pair.encoder:
-            encoder.add(builder.program(stage, sample()), stage.unfolding)
-        reader = Reader(encoder, builder.program(pair.bridge, rows := sample()))
-        if not isinstance(rows, np.ndarray):
-            return reader, None
-        recalling = reader.bridge.new_cache(Format.f16)
-        return reader, completed(reader.attach(rows, recalling, Format.f16))
+        for stage in () if owner else graphs.encoder:
+            encoder.add(builder.program(stage, sample()), stage.unfold)
+        built = SourceEncoder(encoder, builder.program(graphs.cross_kv, encoded := sample()))
+        if not isinstance(encoded, np.ndarray):
+            return built, None
+        cache = built.projection.new_cache(Format.f16)
+        return built, completed(built.attach(encoded, cache, Format.f16))
 
 
 @dataclass
@@ -129,41 +147,41 @@ class _Builder:
     readers: Executor
     advance: Callable[[int], None]
     matrices: dict[Weights, Matrix] = field(default_factory=dict)
-    sizes: list[int] = field(default_factory=list)  # The bytes that each step last built reads.
+    sizes: list[int] = field(default_factory=list)  # Bytes read by each node of the last program.
 
     def program(
-        self, graph: Graph, sample: Reading, recalling: _native.Cache | None = None
+        self, graph: Graph, sample: StageInput, attached: _native.Cache | None = None
     ) -> _native.Program:
-        """A sample runs through each layer as that is built, and shows what to emphasise in the
-        next."""
+        """The sample runs through each node as it is built, to calibrate the next matrix."""
         program = _native.Program(self.runtime, graph.context)
-        tokens, rows = unfolded(sample, graph.unfolding)
-        last_reader = {value.index: i for i, s in enumerate(graph.steps) for value in s.inputs}
-        live: dict[int, Rows] = {}
-        inputs: Sequence[Rows] = ()
-        self.sizes = [0] * len(graph.steps)
+        tokens, features = tokens_and_features(sample, graph.unfold)
+        last_use = {value.index: i for i, n in enumerate(graph.nodes) for value in n.inputs}
+        live: dict[int, Features] = {}
+        inputs: Sequence[Features] = ()
+        self.sizes = [0] * len(graph.nodes)
 
         def matrix(weights: Weights) -> Matrix:
             if weights not in self.matrices:
-                emphasis = calibration.emphasis(inputs[0]) if inputs and not weights.table else []
+                calibrated = inputs and not weights.table
+                scales = calibration.channel_scales(inputs[0]) if calibrated else []
                 self.matrices[weights] = self.formats.read(
-                    weights, self.runtime, emphasis, self.readers
+                    weights, self.runtime, scales, self.readers
                 )
                 self.advance(self.formats.size(weights))
             self.sizes[index] = self.formats.size(weights)
             return self.matrices[weights]
 
-        for index, step in enumerate(graph.steps):
-            inputs = [live[value.index] for value in step.inputs] if live else ()
-            operation = step.make(matrix)
-            program.add(operation, [value.index for value in step.inputs])
+        for index, node in enumerate(graph.nodes):
+            inputs = [live[value.index] for value in node.inputs] if live else ()
+            operation = node.make(matrix)
+            program.add(operation, [value.index for value in node.inputs])
             if not tokens or graph.weights <= self.matrices.keys():
                 live = {}
-            elif rows is not None and index == 0:
-                live[0] = rows
+            elif features is not None and index == 0:
+                live[0] = features
             else:
-                live[index] = _native.evaluate(self.runtime, operation, tokens, inputs, recalling)
-                live = {i: values for i, values in live.items() if last_reader.get(i, i) > index}
+                live[index] = _native.evaluate(self.runtime, operation, tokens, inputs, attached)
+                live = {i: values for i, values in live.items() if last_use.get(i, i) > index}
         return program
 
 

@@ -31,14 +31,20 @@ class Formats:
         return Matrix.bytes_for(self._format(weights), weights.outputs, weights.inputs)
 
     def read(
-        self, weights: Weights, runtime: _native.Runtime, emphasis: Sequence[float], pool: Executor
+        self,
+        weights: Weights,
+        runtime: _native.Runtime,
+        channel_scales: Sequence[float],
+        pool: Executor,
     ) -> Matrix:
-        matrix = Matrix(runtime, self._format(weights), weights.outputs, weights.inputs, emphasis)
+        matrix = Matrix(
+            runtime, self._format(weights), weights.outputs, weights.inputs, channel_scales
+        )
         try:
             _fill(matrix, weights, self._dtype(weights), pool.map)
         except _InexactError:
             self._dtypes[weights] = "F32"
-            return self.read(weights, runtime, emphasis, pool)
+            return self.read(weights, runtime, channel_scales, pool)
         return matrix
 
     def _format(self, weights: Weights) -> Format:

@@ -9,11 +9,11 @@ from foredraft.core.contracts import EncoderInput, Segment, Shape
 from foredraft.core.draft import Logits
 from foredraft.core.machine import require_memory
 from foredraft.core.pausing import Sliced, completed
-from foredraft.runtimes.native.encoder import NativeEncoder, Rows, whole
+from foredraft.runtimes.native.encoder import Features, NativeEncoder, run_in_slices
 from foredraft.runtimes.native.graph import Sublayer
 from foredraft.runtimes.slots import SlotCache
 
-_SPARE_SLOTS = 1024  # Kept when a cache shrinks, since fresh memory is slow to touch.
+_SPARE_SLOTS = 1024  # Kept when a cache shrinks, since new pages must be faulted in.
 _CHECKED_GROWTH = 1 << 24  # Bytes. Less is not worth asking the system about.
 
 
@@ -27,7 +27,7 @@ class NativeCache(SlotCache):
         return self.slots.bytes
 
     def prefix(self, length: int) -> Self:
-        """A cache of its own on the same source, with that much of the text and nothing pending."""
+        """A copy of the first tokens, with the same cross-attention KV and nothing pending."""
         tokens = self.tokens[: max(length, 0)]
         _check_growth(self.slots, len(tokens), held=0)
         copy = type(self)(self.slots.prefix(len(tokens)))
@@ -42,19 +42,19 @@ class NativeCache(SlotCache):
 
 
 @dataclass(frozen=True)
-class Reader:
-    """What an encoder-decoder has before its decoder."""
+class SourceEncoder:
+    """An encoder, and one decoder's projection of its output to cross-attention KV."""
 
     encoder: NativeEncoder
-    bridge: _native.Program
+    projection: _native.Program
 
     def attach(
-        self, rows: Rows, cache: _native.Cache, cache_format: _native.Format
+        self, encoded: Features, cache: _native.Cache, cache_format: _native.Format
     ) -> Sliced[_native.Cache]:
-        memory = self.bridge.new_cache(cache_format)
-        _check_growth(memory, len(rows), held=0)
-        yield from whole(self.bridge, memory, [0] * len(rows), rows)
-        cache.recall(memory, len(rows))
+        cross_kv = self.projection.new_cache(cache_format)
+        _check_growth(cross_kv, len(encoded), held=0)
+        yield from run_in_slices(self.projection, cross_kv, [0] * len(encoded), encoded)
+        cache.attach_cross_kv(cross_kv, len(encoded))
         return cache
 
 
@@ -66,7 +66,7 @@ class NativeModel:
     context: int
     weight_bytes: int
     residuals: Sequence[tuple[Sublayer, int]] = ()  # With the bytes of each one's weights.
-    reader: Reader | None = None
+    source_encoder: SourceEncoder | None = None
     shape: Shape = "tree"
 
     @property
@@ -74,12 +74,12 @@ class NativeModel:
         return [sublayer.kind for sublayer, _ in self.residuals]
 
     def without(self, skipped: Collection[int]) -> "NativeModel":
-        """The same weights and caches, with these sublayers passed over."""
-        gone = [self.residuals[index] for index in skipped]
+        """The same weights and KV caches, with these sublayers skipped."""
+        removed = [self.residuals[index] for index in skipped]
         return replace(
             self,
-            program=self.program.bypassing([(s.after.index, s.before.index) for s, _ in gone]),
-            weight_bytes=self.weight_bytes - sum(size for _, size in gone),
+            program=self.program.bypassing([(s.after.index, s.before.index) for s, _ in removed]),
+            weight_bytes=self.weight_bytes - sum(size for _, size in removed),
             residuals=(),
         )
 
@@ -88,11 +88,11 @@ class NativeModel:
 
     def opening(self, source: EncoderInput | None = None) -> Sliced[NativeCache]:
         slots = self.program.new_cache(self.cache_format)
-        if (source is None) != (self.reader is None):
+        if (source is None) != (self.source_encoder is None):
             raise ValueError("An encoder-decoder needs a source, and no other model takes one.")
-        if source and self.reader:
-            rows = yield from self.reader.encoder.encode(source)
-            yield from self.reader.attach(rows, slots, self.cache_format)
+        if source and self.source_encoder:
+            encoded = yield from self.source_encoder.encoder.encode(source)
+            yield from self.source_encoder.attach(encoded, slots, self.cache_format)
         return NativeCache(slots)
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
@@ -117,6 +117,6 @@ def _check_growth(cache: _native.Cache, slots: int, held: int) -> None:
     if growth >= _CHECKED_GROWTH:
         require_memory(
             growth,
-            f"Growing the cache to {slots:,} tokens",
+            f"Growing the KV cache to {slots:,} tokens",
             "Use a shorter text, int8 or int4 weights, or a smaller model.",
         )

@@ -8,41 +8,41 @@ import numpy as np
 
 from foredraft.runtimes.native.graph import Graph, Value
 
-_WIDEST_HEAD = 4096  # The core's limit. Here no tensor has vouched for the width yet.
+_MAX_HEAD_DIM = 4096  # The core's limit. No tensor's shape has confirmed the width yet.
 
 
 @np.errstate(divide="raise", invalid="raise", over="raise")
 def rotary_angles(graph: Graph, rope: Mapping[str, Any], dim: int) -> Value:
-    """`dim` is the part of a head that turns."""
-    if dim > _WIDEST_HEAD:
+    """`dim` is the rotated part of a head."""
+    if dim > _MAX_HEAD_DIM:
         raise graph.unsupported("head_dim", dim)
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     frequencies = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
     trained, amplitude = rope.get("original_max_position_embeddings", graph.context), 1.0
-    stretch = rope.get("factor")
-    stretch = graph.context / trained if stretch is None else stretch
+    factor = rope.get("factor")
+    factor = graph.context / trained if factor is None else factor
     match rope.get("rope_type", "default"):
         case "default" | "dynamic":  # Dynamic scaling starts only beyond the context.
             pass
         case "linear":
-            frequencies /= stretch
+            frequencies /= factor
         case "llama3":
-            # Slow rotations are stretched, fast ones kept, and those between blended.
+            # Slow rotations are interpolated, fast ones kept, and those between blended.
             turns = trained / (2 * math.pi / frequencies)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            frequencies = _blend(frequencies, stretch, (turns - low) / (high - low))
+            frequencies = _blend(frequencies, factor, (turns - low) / (high - low))
         case "yarn":  # The same idea, with a blend that is linear in the dimension.
             if rope.get("mscale") and rope.get("mscale_all_dim"):
                 raise graph.unsupported("mscale", rope["mscale"])
             low, high = _yarn_band(rope, trained, dim)
             indices = np.arange(len(frequencies), dtype=np.float32)
-            frequencies = _blend(frequencies, stretch, 1 - (indices - low) / (high - low or 1e-3))
-            amplitude = 1 + 0.1 * math.log(max(stretch, 1))
+            frequencies = _blend(frequencies, factor, 1 - (indices - low) / (high - low or 1e-3))
+            amplitude = 1 + 0.1 * math.log(max(factor, 1))
         case "longrope":
             # Past the trained length every position gets other factors, cached ones included.
             graph.context = min(graph.context, trained)
             frequencies /= np.array(rope["short_factor"], np.float32)
-            amplitude = math.sqrt(1 + math.log(max(stretch, 1), trained))
+            amplitude = math.sqrt(1 + math.log(max(factor, 1), trained))
         case other:
             raise graph.unsupported("rope_type", other)
     if rope.get("rope_type") in ("yarn", "longrope") and rope.get("attention_factor") is not None:
@@ -50,9 +50,9 @@ def rotary_angles(graph: Graph, rope: Mapping[str, Any], dim: int) -> Value:
     return graph.rotary_angles(frequencies.tolist(), amplitude)
 
 
-def _blend(frequencies: Any, stretch: float, kept: Any) -> Any:
+def _blend(frequencies: Any, factor: float, kept: Any) -> Any:
     kept = np.clip(kept, 0, 1)
-    return (1 - kept) * frequencies / stretch + kept * frequencies
+    return (1 - kept) * frequencies / factor + kept * frequencies
 
 
 def _yarn_band(rope: Mapping[str, Any], trained: int, dim: int) -> tuple[float, float]:

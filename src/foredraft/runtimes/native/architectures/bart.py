@@ -1,4 +1,4 @@
-"""BART, and Whisper, which has the same layers with their norms in front."""
+"""BART, and Whisper, which has the same layers with pre-norm."""
 
 from collections.abc import Callable
 
@@ -19,13 +19,13 @@ class Bart:
     def describe(cls, checkpoint: Checkpoint) -> EncoderDecoder:
         model, c = cls(checkpoint), checkpoint.config
         encoder = model.encoder()
-        bridge = model.graph(encoder[-1].context)
-        encoded = bridge.given(model.width)
+        cross_kv = model.graph(encoder[-1].context)
+        encoded = cross_kv.features(model.width)
         for i in range(c.decoder_layers):
-            kv = model.project(bridge, encoded, f"decoder.layers.{i}.encoder_attn", "kv")
-            bridge.memorize(kv, c.decoder_attention_heads)
+            kv = model.project(cross_kv, encoded, f"decoder.layers.{i}.encoder_attn", "kv")
+            cross_kv.write_cross_kv(kv, c.decoder_attention_heads)
         settings = c.encoder_attention_heads, c.activation_function, c.scale_embedding
-        return EncoderDecoder(encoder, settings, bridge, model.decoder())
+        return EncoderDecoder(encoder, settings, cross_kv, model.decoder())
 
     def graph(self, context: int) -> Graph:
         return Graph(self.checkpoint, ["model."], context)
@@ -64,23 +64,23 @@ class Bart:
         heads, inner = getattr(c, f"{side}_attention_heads"), getattr(c, f"{side}_ffn_dim")
         scale = (self.width // heads) ** -0.5
 
-        def attend(h: Value) -> Value:
+        def self_attention(h: Value) -> Value:
             qkv = self.project(g, h, f"{name}.self_attn", "qkv")
             return g.attention(qkv, heads, heads, scale, causal=side == "decoder")
 
-        def consult(h: Value) -> Value:
+        def cross_attention(h: Value) -> Value:
             q = self.project(g, h, f"{name}.encoder_attn", "q")
             return g.cross_attention(q, heads, scale, index)
 
-        def expand(h: Value) -> Value:
+        def mlp(h: Value) -> Value:
             return g.activate(g.linear(h, {f"{name}.fc1": inner}, bias=True), c.activation_function)
 
-        x = self.sublayer(g, x, attend, f"{name}.self_attn.out_proj", f"{name}.self_attn")
+        x = self.sublayer(g, x, self_attention, f"{name}.self_attn.out_proj", f"{name}.self_attn")
         if side == "decoder":
             x = self.sublayer(
-                g, x, consult, f"{name}.encoder_attn.out_proj", f"{name}.encoder_attn"
+                g, x, cross_attention, f"{name}.encoder_attn.out_proj", f"{name}.encoder_attn"
             )
-        return self.sublayer(g, x, expand, f"{name}.fc2", f"{name}.final")
+        return self.sublayer(g, x, mlp, f"{name}.fc2", f"{name}.final")
 
     def sublayer(
         self, g: Graph, x: Value, body: Callable[[Value], Value], out: str, norm: str
@@ -99,10 +99,12 @@ class Whisper(Bart):
     def encoder(self) -> list[Graph]:
         positions = self.config.max_source_positions
         stem, g = self.graph(2 * positions), self.graph(positions)
-        x = stem.convolve_given("encoder.conv1", self.config.num_mel_bins, self.width, 3, stride=1)
+        x = stem.convolve_features(
+            "encoder.conv1", self.config.num_mel_bins, self.width, 3, stride=1
+        )
         stem.activate(x, "gelu")
         x = g.activate(
-            g.convolve_given("encoder.conv2", self.width, self.width, 3, stride=2), "gelu"
+            g.convolve_features("encoder.conv2", self.width, self.width, 3, stride=2), "gelu"
         )
         x = g.add_positions(x, g.table("encoder.embed_positions.weight", positions, self.width))
         g.layer_norm(self.layers(g, x, "encoder"), "encoder.layer_norm", _EPSILON)

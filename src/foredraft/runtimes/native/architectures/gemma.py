@@ -10,7 +10,7 @@ from foredraft.runtimes.native.rope import rotary_angles
 
 class Gemma(Llama):
     norm_offset = 1.0
-    # The larger Gemma 3 models also see. Their language model runs by itself, under any of the
+    # The larger Gemma 3 are multimodal. Their language model runs by itself, under any of the
     # names that versions of transformers and fine-tuning tools have saved it with.
     prefixes = ("model.", "model.language_model.", "language_model.model.", "language_model.")
 

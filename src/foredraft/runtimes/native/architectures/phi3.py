@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4. Their projections are stored fused, and only part of a head may turn."""
+"""Phi-3 and Phi-4. Their projections are stored fused, and RoPE may cover only part of a head."""
 
 from collections.abc import Iterator
 from itertools import repeat

@@ -1,4 +1,4 @@
-"""What an encoder-decoder adds to the core: given rows, unmasked attention, and recalled caches."""
+"""What an encoder-decoder adds to the core: features, unmasked attention and cross-attention."""
 
 import gc
 
@@ -24,36 +24,36 @@ HEADS, DIM = 3, 18
 WIDTH = HEADS * DIM
 
 
-def reading(own, width, *operations):
-    """A program that gives its rows to each of the operations."""
+def on_features(own, width, *operations):
+    """A program that gives its input features to each of the operations."""
     program = _native.Program(own, 200)
-    rows = program.add(_native.given(width), [])
+    rows = program.add(_native.read_features(width), [])
     for operation in operations:
         program.add(operation, [rows])
     return program
 
 
 def forward(program, cache, rows):
-    return program.forward([chain(cache, [0] * len(rows))], [], given=rows)
+    return program.forward([chain(cache, [0] * len(rows))], [], features=rows)
 
 
-def memorized(own, keys_and_values, format=Format.f32):
-    bridge = reading(own, 2 * WIDTH, _native.memorize(HEADS, DIM))
-    forward(bridge, memory := bridge.new_cache(format), keys_and_values)
-    return memory
+def cross_kv_of(own, keys_and_values, format=Format.f32):
+    projection = on_features(own, 2 * WIDTH, _native.write_cross_kv(HEADS, DIM))
+    forward(projection, cross_kv := projection.new_cache(format), keys_and_values)
+    return cross_kv
 
 
 def decoder(own, layer=0, heads=HEADS):
-    return reading(own, WIDTH, _native.cross_attention(heads, WIDTH // heads, 0.25, layer))
+    return on_features(own, WIDTH, _native.cross_attention(heads, WIDTH // heads, 0.25, layer))
 
 
-def recalling(program, memory, slots):
+def attached(program, cross_kv, slots):
     cache = program.new_cache(Format.f32)
-    cache.recall(memory, slots)
+    cache.attach_cross_kv(cross_kv, slots)
     return cache
 
 
-def consult(queries, keys_and_values):
+def cross_attend(queries, keys_and_values):
     keys, values = np.split(keys_and_values.astype(float).reshape(-1, 2 * HEADS, DIM), 2, 1)
     weights = softmax(np.einsum("qhd,khd->hqk", queries.reshape(-1, HEADS, DIM), keys) * 0.25)
     return np.einsum("hqk,khd->qhd", weights, values).reshape(-1, WIDTH)
@@ -71,9 +71,9 @@ def test_attention_with_a_relative_bias_matches_float64(kernels, causal, reach):
         assert error(run(runtime(kernels), operation, qkv), expected) < 2e-6, rows
 
 
-def test_layers_of_an_encoder_take_turns_in_one_layer_of_cache():
+def test_layers_of_an_encoder_reuse_one_layer_of_the_kv_cache():
     one, three = (
-        reading(
+        on_features(
             runtime(), 3 * WIDTH, *[_native.attention(HEADS, HEADS, DIM, 1, 0, 0, 0, False)] * n
         )
         for n in (1, 3)
@@ -84,17 +84,17 @@ def test_layers_of_an_encoder_take_turns_in_one_layer_of_cache():
 
 
 @every_kernel_set
-@pytest.mark.parametrize("kept_as", [np.float32, np.float16])
+@pytest.mark.parametrize("kv_dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("slots", [1, 17, 64, 131])
-def test_cross_attention_sees_the_recalled_slots_with_the_same_bits_in_any_pass(
-    kernels, kept_as, slots
+def test_cross_attention_sees_the_attached_slots_with_the_same_bits_in_any_pass(
+    kernels, kv_dtype, slots
 ):
     own, source, queries = runtime(kernels), normal(140, 2 * WIDTH), normal(70, WIDTH)
-    memory = memorized(own, source, Format.f32 if kept_as is np.float32 else Format.f16)
+    cross_kv = cross_kv_of(own, source, Format.f32 if kv_dtype is np.float32 else Format.f16)
     program = decoder(own)
-    cache = recalling(program, memory, slots)
+    cache = attached(program, cross_kv, slots)
     found = forward(program, cache, queries)
-    assert error(found, consult(queries, source[:slots].astype(kept_as))) < 2e-6
+    assert error(found, cross_attend(queries, source[:slots].astype(kv_dtype))) < 2e-6
     for rows in (1, 2, 3, 7, 13):
         assert same_bits(forward(program, cache, queries[:rows]), found[:rows]), rows
 
@@ -102,48 +102,50 @@ def test_cross_attention_sees_the_recalled_slots_with_the_same_bits_in_any_pass(
 def test_each_segment_of_a_pass_reads_its_own_source_which_stays_alive():
     program, queries = decoder(runtime()), normal(4, WIDTH)
     sources = [normal(rows, 2 * WIDTH) for rows in (5, 70)]
-    caches = [recalling(program, memorized(runtime(), each), len(each)) for each in sources]
+    caches = [attached(program, cross_kv_of(runtime(), each), len(each)) for each in sources]
     caches[1] = caches[1].prefix(0)
     gc.collect()
-    found = program.forward([chain(cache, [0, 0]) for cache in caches], [], given=queries)
-    expected = np.vstack([consult(queries[:2], sources[0]), consult(queries[2:], sources[1])])
+    found = program.forward([chain(cache, [0, 0]) for cache in caches], [], features=queries)
+    expected = np.vstack(
+        [cross_attend(queries[:2], sources[0]), cross_attend(queries[2:], sources[1])]
+    )
     assert error(found, expected) < 2e-6
 
 
-def test_recall_refuses_what_could_not_be_read():
-    program, memory = decoder(runtime()), memorized(runtime(), normal(5, 2 * WIDTH))
-    cache = recalling(program, memory, 5)
+def test_attaching_refuses_what_could_not_be_read():
+    program, cross_kv = decoder(runtime()), cross_kv_of(runtime(), normal(5, 2 * WIDTH))
+    cache = attached(program, cross_kv, 5)
     for slots in (-1, 0, _native.PAGE_SLOTS + 1):
         with pytest.raises(ValueError, match="slots"):
-            cache.recall(memory, slots)
-    foreign = memorized(runtime(threads=1), normal(5, 2 * WIDTH))
-    for holder, source in [(memory, memory), (memory, cache), (cache, foreign)]:
+            cache.attach_cross_kv(cross_kv, slots)
+    foreign = cross_kv_of(runtime(threads=1), normal(5, 2 * WIDTH))
+    for holder, source in [(cross_kv, cross_kv), (cross_kv, cache), (cache, foreign)]:
         with pytest.raises(ValueError, match="another cache of the same runtime"):
-            holder.recall(source, 1)
+            holder.attach_cross_kv(source, 1)
 
 
 @pytest.mark.parametrize("fault", ["no source", "layer", "heads", "released"])
 def test_cross_attention_refuses_a_source_that_does_not_fit(fault):
     program = decoder(runtime(), layer=int(fault == "layer"), heads=2 if fault == "heads" else 3)
-    memory, cache = memorized(runtime(), normal(70, 2 * WIDTH)), program.new_cache(Format.f32)
+    cross_kv, cache = cross_kv_of(runtime(), normal(70, 2 * WIDTH)), program.new_cache(Format.f32)
     if fault != "no source":
-        cache.recall(memory, 70)
+        cache.attach_cross_kv(cross_kv, 70)
     if fault == "released":
-        memory.release_after(3)
-    with pytest.raises(ValueError, match="no source that fits"):
+        cross_kv.release_after(3)
+    with pytest.raises(ValueError, match="no cross-attention KV that fits"):
         forward(program, cache, normal(1, WIDTH))
 
 
 @pytest.mark.parametrize("rows", [None, normal(1, 4), normal(3, 4), normal(2, 5)])
-def test_given_rows_must_be_one_for_each_token(rows):
-    program = reading(runtime(), 4)
-    with pytest.raises(ValueError, match="given rows"):
-        program.forward([chain(program.new_cache(Format.f32), [0, 0])], [], given=rows)
+def test_features_must_have_a_vector_for_each_token(rows):
+    program = on_features(runtime(), 4)
+    with pytest.raises(ValueError, match="features do not fit"):
+        program.forward([chain(program.new_cache(Format.f32), [0, 0])], [], features=rows)
 
 
 def encoder(own):
     program = _native.Program(own, 999)
-    x = program.add(_native.given(WIDTH), [])
+    x = program.add(_native.read_features(WIDTH), [])
     x = program.add(_native.add_positions(matrix(own, Format.f32, normal(999, WIDTH))[0]), [x])
     for format in (Format.bf16, Format.int8):
         weights = matrix(own, format, normal(3 * WIDTH, WIDTH) / 8)[0]

@@ -1,0 +1,235 @@
+// int8 and int4, which are quantized at load: blocks of 64 inputs with one scale, after a rotation.
+//
+// A few inputs of a layer are far larger than the rest, and would ruin a block's scale. So weights
+// are multiplied, and inputs divided, by a per-channel activation scale; then both are rotated by a
+// Hadamard matrix, which spreads what remains of an outlier over its block. Neither alters a
+// product.
+#pragma once
+
+#include "format.h"
+
+namespace foredraft {
+namespace {
+
+constexpr int kRotatedBlock = 64, kRotatedVectors = kRotatedBlock / kWidth;
+
+template <int N>
+INLINE void butterflies(F32 (&x)[N]) {
+  UNROLL for (int distance = 1; distance < N; distance *= 2) {
+    UNROLL for (int pair = 0; pair < N / 2; ++pair) {
+      const int i = pair / distance * 2 * distance + pair % distance;
+      const F32 a = x[i], b = x[i + distance];
+      x[i] = a + b;
+      x[i + distance] = a - b;
+    }
+  }
+}
+
+template <int Distance = 1>
+INLINE F32 lane_butterflies(F32 x) {
+  if constexpr (Distance == kWidth) {
+    return x;
+  } else {
+    F32 signs;
+    UNROLL for (int i = 0; i < kWidth; ++i) signs[i] = i & Distance ? -1.0f : 1.0f;
+    return lane_butterflies<Distance * 2>(fma(x, signs, swap_lanes<Distance>(x)));
+  }
+}
+
+// The Hadamard transform of one block. Applied twice, it multiplies by 64.
+INLINE void hadamard(F32 (&x)[kRotatedVectors]) {
+  UNROLL for (int i = 0; i < kRotatedVectors; ++i) x[i] = lane_butterflies(x[i]);
+  butterflies(x);
+}
+
+// One vector of lanes of a wide block. Its rotation takes long to compile, so there is one copy.
+NOINLINE void scale_and_rotate(const float* wide, const float* channel_scales,
+                               F32 (&w)[kRotatedBlock]) {
+  for (int k = 0; k < kRotatedBlock; ++k) w[k] = load(wide + k * kLanes) * channel_scales[k];
+  butterflies(w);
+}
+
+// The largest weight maps to -8 or a little past it: whichever leaves the least squared error.
+INLINE F32 int4_scale(const F32 (&w)[kRotatedBlock], F32 extreme) {
+  constexpr int kTries = 4;
+  constexpr float kReach[kTries] = {-7.6f, -8.1f, -8.6f, -9.2f};
+  const F32 unit = reciprocal(extreme);
+  F32 agreement[kTries] = {}, energy[kTries] = {};
+  for (int k = 0; k < kRotatedBlock; ++k) {
+    const F32 x = w[k] * unit;
+    UNROLL for (int t = 0; t < kTries; ++t) {
+      const F32 level = nearest(clamp(x * kReach[t], -8.0f, 7.0f));
+      agreement[t] = fma(level, x, agreement[t]);
+      energy[t] = fma(level, level, energy[t]);
+    }
+  }
+  F32 scale = {}, explained = {};
+  UNROLL for (int t = 0; t < kTries; ++t) {
+    const F32 fitted = agreement[t] * reciprocal(energy[t]);
+    scale = select(fitted * agreement[t] > explained, fitted, scale);
+    explained = larger(fitted * agreement[t], explained);
+  }
+  return scale * extreme;
+}
+
+// A panel has, for each two blocks, their scales as bf16 [lane][2] and then their weights:
+//
+//   int8   [input / 4][lane][4]
+//   int4   [input / 8][lane][4], with inputs 8n + i and 8n + 4 + i in the low and high half of a
+//   byte
+template <int Bits>
+struct Rotated : FormatDefaults {
+  static constexpr bool kNibbles = Bits == 4;
+  static constexpr const char* kName = kNibbles ? "int4" : "int8";
+  static constexpr Arithmetic kArithmetic = kNibbles ? Arithmetic::nibbles : Arithmetic::bytes;
+  static constexpr int kBlock = kRotatedBlock, kPerLine = 32 / Bits;
+  static constexpr size_t kWeightBytes = kLanes * kBlock * Bits / 8;  // Of a block.
+  static constexpr int kChunkBlocks = kChunkBytes / kWeightBytes;
+  static constexpr int kBlockPrefetches = kWeightBytes / kLine + 1;
+
+  struct Inputs {
+    int8_t values[kBlock];
+    float scale;
+    int32_t start;  // Where the integer sum starts, to cancel the offset in the stored weights.
+  };
+
+  static constexpr size_t panel_bytes(int blocks) {
+    return blocks * kWeightBytes + divide_up(blocks, 2) * kLine;
+  }
+  static constexpr size_t scales_offset(int block) { return panel_bytes(block & ~1); }
+  static constexpr size_t weights_offset(int block) {
+    return panel_bytes(block + 1) - kWeightBytes;
+  }
+
+  static INLINE F32 load_scales(const char* panel, int block, int part) {
+    const U32 pair = load<U32>(panel + scales_offset(block) + part * kWidth * 4);
+    return high_bf16(pair << (block % 2 ? 0 : 16));
+  }
+
+  static void quantize(const float* wide, const float* channel_scales, int blocks, char* panel) {
+    for (int block = 0; block < blocks; ++block) {
+      for (int part = 0; part < kParts; ++part) {
+        F32 w[kBlock];
+        scale_and_rotate(wide + size_t(block) * kBlock * kLanes + part * kWidth,
+                         channel_scales + block * kBlock, w);
+        quantize_block(w, panel, block, part);
+      }
+    }
+  }
+
+  static void quantize_block(F32 (&w)[kBlock], char* panel, int block, int part) {
+    F32 low = {}, high = {};
+    for (int k = 0; k < kBlock; ++k) low = smaller(w[k], low), high = larger(w[k], high);
+    // Scales are kept as bf16. For int8 they round up, so that no weight is clipped.
+    const F32 scale = kNibbles
+                          ? high_bf16((U32)int4_scale(w, select(high > -low, high, low)) + 0x8000u)
+                          : high_bf16((U32)(larger(high, -low) / 127.0f) + 0xffffu);
+    char* scales = panel + scales_offset(block) + part * kWidth * 4;
+    // The last term passes on a NaN or an infinity, which the transform has spread to every weight.
+    const U32 kept = (U32)(scale / float(kBlock) + w[0] * 0.0f) & 0xffff0000u;
+    store(scales, block % 2 ? (load<U32>(scales) & 0xffffu) | kept : kept >> 16);
+
+    const F32 unit = reciprocal(scale);
+    char* line = panel + weights_offset(block) + part * kWidth * 4;
+    for (int k = 0; k < kBlock; k += kPerLine, line += kLine) {
+      U32 word = {};
+      UNROLL for (int i = 0; i < kPerLine; ++i) {
+        const F32 level =
+            clamp(w[k + i] * unit, kNibbles ? -8.0f : -127.0f, kNibbles ? 7.0f : 127.0f);
+        word |= ((U32)(to_int(level) + weight_offset(kArithmetic)) & 0xffu)
+                << (i % 4 * 8 + i / 4 * 4);
+      }
+      store(line, word);
+    }
+  }
+
+  static void widen(const char* panel, int first, int end, float* wide) {
+    for (int block = first; block < end; ++block, wide += kBlock * kLanes) {
+      for (int part = 0; part < kParts; ++part) {
+        const char* lines = panel + weights_offset(block) + part * kWidth * 4;
+        const F32 scale = load_scales(panel, block, part);
+        for (int k = 0; k < kBlock; ++k) {
+          const U32 word = load<U32>(lines + k / kPerLine * kLine);
+          const U32 code = word >> (k % 4 * 8 + k % kPerLine / 4 * 4) & ((1u << Bits) - 1);
+          const I32 level = (I32)((code - uint32_t(weight_offset(kArithmetic))) << 24) >> 24;
+          store(wide + k * kLanes + part * kWidth, to_float(level) * scale);
+        }
+      }
+    }
+  }
+
+  static void restore(float* row, const float* channel_scales, int first) {
+    F32 x[kRotatedVectors];
+    std::memcpy(x, row, sizeof x);
+    hadamard(x);
+    for (int i = 0; i < kRotatedVectors; ++i) {
+      store(row + i * kWidth, x[i] / load(channel_scales + first + i * kWidth));
+    }
+  }
+
+  static INLINE void prepare(F32 (&x)[kRotatedVectors], const float* channel_scales, int first,
+                             Inputs& out) {
+    UNROLL for (int i = 0; i < kRotatedVectors; ++i) x[i] /=
+        load(channel_scales + first + i * kWidth);
+    hadamard(x);
+    F32 totals;
+    // The transform has spread any NaN to every lane.
+    out.scale = round_to_bytes(x, x[0][0] * 0.0f, out.values, totals);
+    totals += swap_lanes<1>(totals);
+    if constexpr (kWidth > 4) totals += swap_lanes<4 % kWidth>(totals);
+    if constexpr (kWidth > 8) totals += swap_lanes<8 % kWidth>(totals);
+    out.start = dot_start(kArithmetic, int(totals[0]), int(totals[2]));
+  }
+
+  template <int T, int P>
+  static NOINLINE void multiply_tile(const Tile& given) {
+    constexpr int V = P * kParts, kHalves = kNibbles ? 2 : 1;
+    const Tile tile = given;
+    size_t ahead = tile.prefetch_from;
+    for (int block = tile.first_block; block < tile.end_block; ++block) {
+      const Inputs* x = inputs_of<Inputs>(tile, block);
+      I32 sums[T][V];
+      UNROLL for (int t = 0; t < T; ++t) {
+        UNROLL for (int v = 0; v < V; ++v) sums[t][v] = splat(x[t].start);
+      }
+      prefetch_line<P>(tile, ahead);
+      size_t at = weights_offset(block);
+      _Pragma("GCC unroll 1") for (int k = 0; k < kBlock; k += 4 * kHalves, at += kLine) {
+        prefetch_line<P>(tile, ahead);
+        UNROLL for (int half = 0; half < kHalves; ++half) {
+          I32 weights[V];
+          UNROLL for (int v = 0; v < V; ++v) {
+            const U32 bytes = load<U32>(tile.panels[v / kParts] + at + v % kParts * kWidth * 4);
+            weights[v] = (I32)(kNibbles ? bytes >> 4 * half & 0x0f0f0f0fu : bytes);
+          }
+          UNROLL for (int t = 0; t < T; ++t) {
+            const I32 inputs = splat(load<int32_t>(x[t].values + k + 4 * half));
+            UNROLL for (int v = 0; v < V; ++v) {
+              sums[t][v] = dot<kArithmetic>(sums[t][v], weights[v], inputs);
+            }
+          }
+          if constexpr (kAccumulators <= 12) reload();
+        }
+      }
+      reload();  // The totals stay in memory: the integer sums need the registers.
+      F32 scales[V];
+      UNROLL for (int v = 0; v < V; ++v) {
+        scales[v] = load_scales(tile.panels[v / kParts], block, v % kParts);
+      }
+      UNROLL for (int t = 0; t < T; ++t) {
+        const F32 input_scale = splat(x[t].scale);
+        UNROLL for (int v = 0; v < V; ++v) {
+          float* total = tile.sums + t * kSumsStride + v * kWidth;
+          const F32 sum = to_float(dot_finish<kArithmetic>(sums[t][v]));
+          store(total, fma(sum * scales[v], input_scale, load(total)));
+        }
+      }
+    }
+  }
+};
+
+REGISTER_FORMAT(Rotated<8>);
+REGISTER_FORMAT(Rotated<4>);
+
+}  // namespace
+}  // namespace foredraft
