@@ -91,12 +91,12 @@ Table<float> forward(Program& program, std::vector<SegmentFields> fields, std::v
 }
 
 // Keeps the features alive for as long as the pass reads them.
-struct HeldPass {
+struct OwningEncoderPass {
   std::optional<Floats> features;
   std::unique_ptr<EncoderPass> pass;
 
-  HeldPass(std::shared_ptr<Program> program, std::shared_ptr<Cache> cache, std::vector<int> tokens,
-           std::optional<Floats> given)
+  OwningEncoderPass(std::shared_ptr<Program> program, std::shared_ptr<Cache> cache,
+                    std::vector<int> tokens, std::optional<Floats> given)
       : features(std::move(given)) {
     if (features) check_aligned(*features);
     nb::gil_scoped_release released;
@@ -188,14 +188,15 @@ NB_MODULE(_native, m) {
       .def("forward", &forward, nb::arg(), nb::arg(), nb::arg("features") = nb::none())
       .def("forward_hidden", &forward_hidden, nb::arg(), nb::arg(), nb::arg(),
            nb::arg("features") = nb::none());
-  nb::class_<HeldPass>(m, "EncoderPass")
+  nb::class_<OwningEncoderPass>(m, "EncoderPass")
       .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Cache>, std::vector<int>,
                     std::optional<Floats>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def(
-          "advance", [](HeldPass& held, double seconds) { return held.pass->advance(seconds); },
+          "advance",
+          [](OwningEncoderPass& held, double seconds) { return held.pass->advance(seconds); },
           Unlocked())
-      .def("result", [](HeldPass& held) {
+      .def("result", [](OwningEncoderPass& held) {
         return to_numpy(without_gil([&] { return held.pass->result(); }));
       });
   nb::class_<Roofline>(m, "Roofline")

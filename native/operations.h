@@ -70,7 +70,7 @@ Operation soft_cap(int width, float cap);
 // Attention over queries, keys and values side by side. If some dimensions are `rotated`, their
 // angles are a second input. A token sees the last `window` positions, or with 0 all; unless it is
 // `causal`, also the rest of its segment. `bias` is empty, or has for each head an odd number of
-// terms for the scores: by the key's position less the query's, with the ends going on for ever.
+// terms for the scores: by the key's position less the query's, clamped at both ends.
 Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window = 0,
                     float cap = 0, bool causal = true, std::vector<float> bias = {});
 // Writes keys and values, given side by side, for a decoder to attend to. Its own value is unused.

@@ -12,7 +12,7 @@ namespace {
 
 // Long enough to bridge the Python between two passes, since waking a thread is slow.
 constexpr int kIdleSpinMicroseconds = 1000;
-// Longer than a task. Past it the straggler has probably lost its core, and sleeping lends it ours.
+// Longer than a task. Past it the straggler was probably descheduled, and sleeping frees a core.
 constexpr int kFinishSpinMicroseconds = 150;
 constexpr size_t kLookAheadBytes = 128 << 10;  // Of each run. Both must stay in a core's own cache.
 
@@ -56,12 +56,12 @@ void Pool::Signal::notify() {
   changed_.notify_all();
 }
 
-Pool::Pool(int threads) : crew_(std::make_unique<Crew>()), forks_at_birth_(forks()) {
+Pool::Pool(int threads) : workers_(std::make_unique<Workers>()), forks_at_start_(forks()) {
   require(threads >= 1 && threads <= 1024, "threads must be between 1 and 1024");
   shares_ = std::vector<Share>(threads);
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      crew_->workers.emplace_back(&Pool::serve, this, thread);
+      workers_->threads.emplace_back(&Pool::serve, this, thread);
     }
   } catch (...) {
     stop();
@@ -70,22 +70,22 @@ Pool::Pool(int threads) : crew_(std::make_unique<Crew>()), forks_at_birth_(forks
 }
 
 Pool::~Pool() {
-  if (forks() == forks_at_birth_) {
+  if (forks() == forks_at_start_) {
     stop();
   } else {
-    static_cast<void>(crew_.release());
+    static_cast<void>(workers_.release());
   }
 }
 
 void Pool::stop() {
   stopping_ = true;
   ++job_;
-  crew_->started.notify();
-  for (auto& worker : crew_->workers) worker.join();
+  workers_->started.notify();
+  for (auto& worker : workers_->threads) worker.join();
 }
 
 void Pool::dispatch(int count, const void* task, Call call) {
-  if (count <= 1 || threads() == 1 || forks() != forks_at_birth_) {
+  if (count <= 1 || threads() == 1 || forks() != forks_at_start_) {
     for (int index = 0; index < count; ++index) call(task, index, 0);
     return;
   }
@@ -97,9 +97,9 @@ void Pool::dispatch(int count, const void* task, Call call) {
     shares_[part].range = (total * part / parts) | (total * (part + 1) / parts) << 32;
   }
   ++job_;
-  crew_->started.notify();
+  workers_->started.notify();
   drain(0);
-  crew_->finished.wait(
+  workers_->finished.wait(
       kFinishSpinMicroseconds, [&] { return unfinished_ == 0; }, [&] { look_ahead(0); });
 }
 
@@ -115,7 +115,7 @@ void Pool::drain(int thread) {
       ++seen;
     }
   }
-  if (done && unfinished_.fetch_sub(done) == done) crew_->finished.notify();
+  if (done && unfinished_.fetch_sub(done) == done) workers_->finished.notify();
 }
 
 void Pool::expect(const char* data, size_t bytes) {
@@ -139,7 +139,7 @@ void Pool::look_ahead(int thread) {
 
 void Pool::serve(int thread) {
   for (uint32_t seen = 0;;) {
-    crew_->started.wait(
+    workers_->started.wait(
         kIdleSpinMicroseconds, [&] { return job_ != seen; }, [&] { look_ahead(thread); });
     seen = job_;
     if (stopping_) return;

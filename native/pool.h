@@ -14,7 +14,7 @@ namespace foredraft {
 //
 // Each thread starts on its own run of neighbouring tasks, which keeps its reads of memory
 // sequential, and then takes what the others have left. A job ends when its tasks are done, not
-// when every worker has reported, so a worker that has lost its core holds up at most one task.
+// when every worker has reported, so a worker that is descheduled holds up at most one task.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -56,10 +56,10 @@ class Pool {
     std::atomic<int> sleepers_{0};
   };
 
-  // What a forked child inherits but must not touch, since the workers did not come along.
-  struct Crew {
+  // What a forked child inherits but must not touch, since fork copies no threads.
+  struct Workers {
     Signal started, finished;
-    std::vector<std::thread> workers;
+    std::vector<std::thread> threads;
   };
 
   void dispatch(int count, const void* task, Call call);
@@ -69,8 +69,8 @@ class Pool {
   void stop();
 
   std::vector<Share> shares_;
-  std::unique_ptr<Crew> crew_;
-  int forks_at_birth_;
+  std::unique_ptr<Workers> workers_;
+  int forks_at_start_;
   const void* task_ = nullptr;
   Call call_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};

@@ -68,8 +68,9 @@ void Program::Values::keep_only(const std::vector<int>& kept, int at) {
     if (!is_live(value, at)) continue;
     Activations& held = values_[value];
     held.count = 0;
-    for (int token : kept)
+    for (int token : kept) {
       std::memmove(held[held.count++], held[token], held.width * sizeof(float));
+    }
   }
 }
 
@@ -224,7 +225,7 @@ Dense evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operati
   if (attached) text.cache->attach_cross_kv(attached->cross_kv(), attached->cross_kv_slots());
   std::lock_guard lock(runtime->busy);
   check_weights(operation, *runtime);
-  require(!operation.feature_width, "features need no evaluating");
+  require(!operation.feature_width, "features cannot be evaluated alone");
   std::iota(text.parents.begin(), text.parents.end(), -1);
   const Batch batch({text}, operation.vocabulary, operation.context);
 

@@ -72,12 +72,13 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #endif
 }
 
-// For signed weights, a block's sum starts here, given the totals of its inputs 4n, 4n + 1 and 4n +
-// 2, 4n + 3.
+// Where a block's sum starts, for signed weights. `front` totals its inputs 4n and 4n + 1, and
+// `back` the others.
 INLINE int32_t dot_start(Arithmetic arithmetic, int front, int back) {
 #ifdef DOT_PAIRS
-  if (arithmetic == Arithmetic::nibbles)
+  if (arithmetic == Arithmetic::nibbles) {
     return uint16_t(-8 * front) | uint32_t(uint16_t(-8 * back)) << 16;
+  }
 #endif
   return -weight_offset(arithmetic) * (front + back);
 }
@@ -99,8 +100,7 @@ constexpr int accumulators([[maybe_unused]] Arithmetic arithmetic) {
   return kAccumulators;
 }
 
-// Rounds a block of inputs to bytes, and returns their scale. `totals` gets the bytes' sums by
-// lane.
+// Rounds a block of inputs to bytes and returns their scale. `totals` gets their sums by lane.
 template <int N>
 INLINE float round_to_bytes(const F32 (&x)[N], float not_finite, int8_t* out, F32& totals) {
   typedef int8_t Bytes __attribute__((vector_size(kWidth)));

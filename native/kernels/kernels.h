@@ -90,7 +90,7 @@ struct Head {
 struct Scoring {
   float scale;
   float cap;    // The bound of a soft cap, or 0.
-  int rotated;  // The leading dimensions that angles turn.
+  int rotated;  // The leading dimensions that RoPE rotates.
   int reach;    // Of a query's bias, in both directions.
 };
 

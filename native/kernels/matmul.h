@@ -20,7 +20,7 @@ struct Tile {
   const void* inputs;  // At the tile's first token, in block 0.
   int all_tokens;
   float* sums;  // [token][kSumsStride]
-  // Tiles that share a chunk take turns at prefetching the next, so memory never rests.
+  // Tiles that share a chunk take turns at prefetching the next, so the memory bus is never idle.
   size_t prefetch_from, prefetch_step;
 };
 

@@ -23,7 +23,7 @@ float stream(const char* data, size_t bytes, int streams, int prefetch_distance)
   return largest(to_float((I32)seen));
 }
 
-// Makes the compiler forget what it knows of a vector, so that it does the work as written.
+// Hides a vector's value from the optimizer, so that the work is done as written.
 template <class V>
 INLINE void obscure([[maybe_unused]] V& value) {
 #if defined(__x86_64__)

@@ -80,7 +80,7 @@ void top_k(const float* logits, int width, int k, int32_t* tokens, float* best) 
       tokens[rank] = token;
     }
   }
-  // Ranks that no token with a chance fills go to tokens without one, each of them once.
+  // The remaining ranks go to tokens of zero probability, each of them once.
   for (int rank = 0, token = 0; rank < k; ++rank) {
     if (best[rank] > -kInfinity) continue;
     while (token < width && logits[token] > -kInfinity) ++token;

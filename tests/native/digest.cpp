@@ -68,8 +68,8 @@ class Model {
         format_(format),
         width_(whole_blocks(kWidth)),
         program_(runtime_, 2 * kLength) {
-    const int inner = whole_blocks(kInner),
-              dim = kDim + (whole_blocks(kHeads * kDim) - kHeads * kDim) / kHeads;
+    const int inner = whole_blocks(kInner);
+    const int dim = kDim + (whole_blocks(kHeads * kDim) - kHeads * kDim) / kHeads;
     const int angles = program_.add(rotary_angles(random_.floats(dim / 2, 0.125f)), {});
     const auto table = matrix(kVocabulary, width_);
     int x = program_.add(embed_tokens(table), {});
@@ -199,12 +199,9 @@ void expect(bool holds, const char* kernels, Format format, const char* promise)
 
 }  // namespace
 
-// With a count, only that many formats are run, to compare with a build that has fewer.
-int main(int arguments, char** values) {
-  const int formats =
-      arguments > 1 ? std::min(std::atoi(values[1]), format_count()) : format_count();
+int main() {
   std::vector<Floats> references;
-  for (int index = 0; index < formats; ++index) {
+  for (int index = 0; index < format_count(); ++index) {
     Model portable("portable", Format(index), 1);
     references.push_back(prefill(portable));
   }

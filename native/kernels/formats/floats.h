@@ -7,6 +7,7 @@ namespace foredraft {
 namespace {
 
 enum class FloatType { f32, f16, bf16 };
+constexpr const char* kFloatNames[] = {"f32", "f16", "bf16"};
 
 // Turns up to 16 rows into columns of words. A last, partial word is completed with zeros.
 template <size_t WordBytes>
@@ -31,9 +32,7 @@ void interleave(const char* rows, int count, size_t row_bytes, char* panel) {
 template <FloatType Type>
 struct Floats : FormatDefaults {
   static constexpr FloatType kType = Type;
-  static constexpr const char* kName = Type == FloatType::f32   ? "f32"
-                                       : Type == FloatType::f16 ? "f16"
-                                                                : "bf16";
+  static constexpr const char* kName = kFloatNames[int(Type)];
   static constexpr Arithmetic kArithmetic = Arithmetic::floats;
   static constexpr StoredBlock kStored{1, Type == FloatType::f32 ? 4 : 2};
   static constexpr int kBlock = 64, kPairBytes = 2 * kLanes * kStored.bytes;
@@ -88,8 +87,8 @@ struct Floats : FormatDefaults {
     UNROLL for (int i = 0; i < T * V; ++i) sums[i / V][i % V] = F32{};
     for (int block = tile.first_block; block < tile.end_block; ++block) {
       const float* x = reinterpret_cast<const float*>(inputs_of<Inputs>(tile, block));
-      const size_t begin = panel_bytes(block);
-      for (size_t at = begin; at < begin + kBlockBytes; at += kPairBytes, x += 2) {
+      const size_t end = panel_bytes(block + 1);
+      for (size_t at = end - kBlockBytes; at != end; at += kPairBytes, x += 2) {
         UNROLL for (int line = 0; line < kPairBytes / kLine; ++line) prefetch_line<P>(tile, ahead);
         UNROLL for (int k = 0; k < 2; ++k) {
           F32 weights[V];

@@ -26,8 +26,7 @@ namespace {
 struct FormatDefaults {
   static constexpr StoredBlock kStored{0, 0};
   static constexpr std::nullptr_t pack = nullptr, quantize = nullptr;
-  // From this many tiles on, a chunk is widened once and multiplied as the format `Wide`. 0 is
-  // never.
+  // From this many tiles on (0: never), a chunk is widened once and multiplied as `Wide`.
   static constexpr int kWideningTiles = 0;
   // Undoes, in one widened block of a row, what `quantize` did before it rounded.
   static void restore(float* /* row */, const float* /* channel_scales */, int /* first_input */) {}

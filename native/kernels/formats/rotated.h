@@ -2,8 +2,7 @@
 //
 // A few inputs of a layer are far larger than the rest, and would ruin a block's scale. So weights
 // are multiplied, and inputs divided, by a per-channel activation scale; then both are rotated by a
-// Hadamard matrix, which spreads what remains of an outlier over its block. Neither alters a
-// product.
+// Hadamard matrix, which spreads what remains of an outlier over its block. Products are unchanged.
 #pragma once
 
 #include "format.h"
@@ -75,8 +74,7 @@ INLINE F32 int4_scale(const F32 (&w)[kRotatedBlock], F32 extreme) {
 // A panel has, for each two blocks, their scales as bf16 [lane][2] and then their weights:
 //
 //   int8   [input / 4][lane][4]
-//   int4   [input / 8][lane][4], with inputs 8n + i and 8n + 4 + i in the low and high half of a
-//   byte
+//   int4   [input / 8][lane][4], with inputs 8n + i and 8n + 4 + i as low and high nibbles
 template <int Bits>
 struct Rotated : FormatDefaults {
   static constexpr bool kNibbles = Bits == 4;
@@ -169,8 +167,9 @@ struct Rotated : FormatDefaults {
 
   static INLINE void prepare(F32 (&x)[kRotatedVectors], const float* channel_scales, int first,
                              Inputs& out) {
-    UNROLL for (int i = 0; i < kRotatedVectors; ++i) x[i] /=
-        load(channel_scales + first + i * kWidth);
+    UNROLL for (int i = 0; i < kRotatedVectors; ++i) {
+      x[i] /= load(channel_scales + first + i * kWidth);
+    }
     hadamard(x);
     F32 totals;
     // The transform has spread any NaN to every lane.
