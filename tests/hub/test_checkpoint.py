@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from foredraft.core.errors import ModelError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 
 INDEX = "model.safetensors.index.json"
 
@@ -24,7 +24,7 @@ def sharded(checkpoint, tmp_path):
 
 def refusal(name, part="folder"):
     with pytest.raises(ModelError) as caught:
-        getattr(Checkpoint(str(name)), part)
+        getattr(open_checkpoint(str(name)), part)
     message = str(caught.value)
     assert "\n" not in message
     assert len(message) < 350 + 2 * min(len(str(name)), 200)
@@ -47,7 +47,7 @@ def test_name_that_cannot_be_a_hub_id_gets_an_example(name):
 
 def test_folder_may_be_named_from_home(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
-    assert Checkpoint("~/model").model_type == "llama"
+    assert open_checkpoint("~/model").model_type == "llama"
 
 
 def test_folder_without_a_config_is_refused(tmp_path):
@@ -65,9 +65,9 @@ def test_config_that_is_not_a_json_object_is_refused(folder, content):
 
 def test_generation_settings_come_from_their_own_file_or_else_the_config(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2], "top_k": null}')
-    assert Checkpoint(str(folder)).generation_config == {"eos_token_id": [1, 2]}
+    assert open_checkpoint(str(folder)).generation_config == {"eos_token_id": [1, 2]}
     (folder / "generation_config.json").unlink()
-    assert Checkpoint(str(folder)).generation_config["eos_token_id"] == 256
+    assert open_checkpoint(str(folder)).generation_config["eos_token_id"] == 256
 
 
 def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
@@ -87,7 +87,7 @@ def test_truncated_weights_say_which_file_to_delete(folder, size):
 
 
 def test_weights_cut_short_after_their_header_was_read_are_refused(folder):
-    tensor = Checkpoint(str(folder)).tensors["lm_head.weight"]
+    tensor = open_checkpoint(str(folder)).tensors["lm_head.weight"]
     os.truncate(tensor.path, tensor.offset + 10)
     with pytest.raises(ModelError, match="truncated or damaged"):
         tensor.read()

@@ -21,11 +21,11 @@ import json, sys
 if "torch" not in sys.argv[-1]:
     sys.modules["torch"] = None
 from foredraft.core.errors import ModelError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.native.architectures import describe
 
 try:
-    checkpoint = Checkpoint(sys.argv[1])
+    checkpoint = open_checkpoint(sys.argv[1])
     if sys.argv[2:] == ["describe"]:
         describe(checkpoint)
     elif sys.argv[2:] == ["templates"]:
@@ -196,7 +196,7 @@ def test_shard_that_the_hub_lacks_is_named(hub, checkpoint):
     assert f"has no {shard}" in hub.fetch()
 
 
-def test_deleting_truncated_weights_as_advised_mends_the_model(hub):
+def test_deleting_truncated_weights_as_advised_repairs_the_model(hub):
     assert hub.fetch() == "fetched"
     blob = next(hub.home.glob("**/model.safetensors")).resolve()
     blob.chmod(0o600)

@@ -1,13 +1,15 @@
 import shutil
 
 import pytest
+import tiny
 
 from foredraft.core.errors import InputError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
+from foredraft.hub.tokenizer import Tokenizer
 
 
 def tokenizer_in(folder):
-    return Checkpoint(str(folder)).tokenizer
+    return open_checkpoint(str(folder)).tokenizer
 
 
 def encode(tokenizer, text, limit=100):
@@ -26,7 +28,7 @@ def test_overlong_text_is_refused_from_its_start_alone(checkpoint, limit):
 
 
 def test_long_text_of_few_tokens_is_encoded_whole():
-    tokenizer, text = Checkpoint("openai-community/gpt2").tokenizer, "-" * 64 * 9
+    tokenizer, text = open_checkpoint("openai-community/gpt2").tokenizer, "-" * 64 * 9
     assert tokenizer.decode(encode(tokenizer, text, limit=10)) == text
 
 
@@ -49,7 +51,14 @@ def test_template_that_refuses_a_conversation_is_quoted(checkpoint, tmp_path):
         tokenizer_in(tmp_path).render([{"role": "user", "content": "Hi"}])
 
 
-def test_agreement_tells_a_family_from_strangers(checkpoint):
+def test_agreement_is_whole_within_a_family_and_slight_outside_it(checkpoint):
     tokenizer = tokenizer_in(checkpoint())
     assert tokenizer.agreement(tokenizer_in(checkpoint("gpt2"))) == 1
-    assert tokenizer.agreement(Checkpoint("openai-community/gpt2").tokenizer) < 0.01
+    assert tokenizer.agreement(open_checkpoint("openai-community/gpt2").tokenizer) < 0.01
+
+
+@pytest.mark.parametrize(("added", "shared"), [(0, True), (10, True), (20, False)])
+def test_ids_are_shared_despite_a_few_added_tokens(added, shared):
+    base, tuned = tiny.byte_tokenizer(), tiny.byte_tokenizer()
+    tuned.add_tokens([f"<{n}>" for n in range(added)])
+    assert Tokenizer(base, "base").shares_ids_with(Tokenizer(tuned, "tuned")) == shared

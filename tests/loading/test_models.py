@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 
 from foredraft import LLM, ForedraftError
-from foredraft.loading.auto import sibling_of
+from foredraft.loading.auto import self_draft_pays, sibling_of
 from foredraft.runtimes.native.loader import NativeLoader
 
 GB = 10**9
@@ -23,10 +23,10 @@ def machine(monkeypatch):
     """Tiny models claim the sizes of real ones, and use up the free memory as they are loaded."""
     state = SimpleNamespace(free=100 * GB, sibling=None, loads=0)
     sizes = {"stored": 4 * GB, "int8": 2 * GB, "int4": GB}
-    plan, load = NativeLoader.__init__, NativeLoader.load
+    init, load = NativeLoader.__init__, NativeLoader.load
 
     def inflated(self, checkpoint, weights, *arguments, **options):
-        plan(self, checkpoint, weights, *arguments, **options)
+        init(self, checkpoint, weights, *arguments, **options)
         self.bytes = self.pass_bytes = (
             GB // 5 if checkpoint.name == state.sibling else sizes[weights]
         )
@@ -68,7 +68,27 @@ def test_a_sibling_is_of_the_same_family_and_far_smaller(kind, vocabulary, chat,
     assert sibling_of(target, int(size * GB)) == sibling
 
 
-def test_auto_gives_a_small_model_only_the_free_drafters(llm):
+@pytest.mark.parametrize(
+    ("kind", "model_type", "gigabytes", "share", "pays"),
+    [
+        ("text", "llama", 3.4, 0.3, True),
+        ("text", "llama", 0.7, 0.3, False),
+        ("text", "llama", 1.7, 0.55, False),
+        ("text-to-text", "bart", 0.7, 0.3, True),
+        ("text-to-text", "bart", 0.4, 0.3, False),
+        ("text-to-text", "t5", 0.06, 0.55, True),
+        ("text-to-text", "t5", 0.06, 1.1, False),
+        ("speech", "whisper", 0.7, 0.3, False),
+    ],
+)
+def test_a_self_draft_needs_a_large_target_and_a_far_smaller_copy(
+    kind, model_type, gigabytes, share, pays
+):
+    target = SimpleNamespace(kind=kind, config=SimpleNamespace(model_type=model_type))
+    assert self_draft_pays(target, int(gigabytes * GB), int(share * gigabytes * GB)) == pays
+
+
+def test_auto_gives_a_small_model_only_the_model_free_drafters(llm):
     assert drafters(llm) == {"lookup", "recycle"}
 
 
@@ -109,7 +129,7 @@ def test_auto_goes_without_a_self_draft_that_does_not_fit(machine, target, caplo
     ("free", "draft", "message"),
     [(4.8, "self:int4", r"self:int4 needs 5\.\d+ GB"), (3, "auto", r"needs 4\.\d+ GB.*int8")],
 )
-def test_too_little_memory_is_said_before_loading(machine, target, free, draft, message):
+def test_too_little_memory_is_reported_before_loading(machine, target, free, draft, message):
     machine.free = free * GB
     with pytest.raises(ForedraftError, match=message):
         LLM(target, draft=draft, threads=1)

@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from foredraft import LLM, ForedraftError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.loading.runtimes import RuntimeOptions, Runtimes
 
 PROMPT = "the rain in the plain stays in the plain, naïvely 雨雨雨"
@@ -90,7 +90,7 @@ def renumbered(folder, destination, new_ids):
     return destination
 
 
-def test_a_draft_that_numbers_a_few_tokens_differently_still_guesses_them(llm, target, tmp_path):
+def test_a_draft_that_numbers_a_few_tokens_differently_still_drafts_them(llm, target, tmp_path):
     said = list(dict.fromkeys(llm.generate(PROMPT, max_tokens=6).token_ids))
     swaps = dict(zip(said, said[1:] + said[:1], strict=True))
     draft = renumbered(target, tmp_path / "draft", [swaps.get(i, i) for i in range(256)])
@@ -136,14 +136,14 @@ def test_what_the_native_runtime_lacks_goes_to_torch_with_the_reason(checkpoint,
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     ids = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=9)
     assert result.token_ids == ids[0, 3:].tolist()
-    with pytest.raises(ForedraftError, match=r"'mish'.*Let runtime be auto or torch"):
+    with pytest.raises(ForedraftError, match=r"'mish'.*Set runtime to auto or torch"):
         LLM(folder, runtime="native")
-    with pytest.raises(ForedraftError, match=r"'mish'.*Let weights be stored"):
+    with pytest.raises(ForedraftError, match=r"'mish'.*Remove the weights option"):
         LLM(folder, weights="int8")
 
 
 def test_a_missing_extra_is_named_with_its_install_command(checkpoint, monkeypatch):
-    found = Checkpoint(str(checkpoint(hidden_act="mish")))
+    found = open_checkpoint(str(checkpoint(hidden_act="mish")))
     assert found.config
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ForedraftError, match=r"'mish'.*pip install 'foredraft\[torch\]'"):

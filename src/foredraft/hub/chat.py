@@ -18,7 +18,7 @@ _QUESTION = {"role": "user", "content": "?"}
 _EXCHANGE = [_QUESTION, {"role": "assistant", "content": _ANSWER}]
 _CALL = {"id": "probe0001", "type": "function", "function": {"name": "f", "arguments": {}}}
 _RESULT = {"role": "tool", "content": "0", "tool_call_id": "probe0001", "name": "f"}
-_EVERY_ROLE: list[list[Message]] = [
+_PROBE_CHATS: list[list[Message]] = [
     [*_EXCHANGE, _QUESTION],
     [{"role": "system", "content": "."}, _QUESTION],
     [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT],
@@ -33,8 +33,8 @@ class ChatFormat:
     def turn_end(self) -> int | str | None:
         """The token that the template puts after an answer, or its text if it is no one token."""
         for after in self._after_answer:
-            spelt = (item for item in self._control_tokens.items() if after.startswith(item[1]))
-            if found := max(spelt, key=lambda item: len(item[1]), default=None):
+            matches = (item for item in self._control_tokens.items() if after.startswith(item[1]))
+            if found := max(matches, key=lambda item: len(item[1]), default=None):
                 return found[0]
             if after:
                 return after if MARKER.fullmatch(after) else None
@@ -65,12 +65,16 @@ class ChatFormat:
         first, *others = tokenizer.render(escaped, tools).split(cut)
         tokens = tokenizer.encode(first, limit, add_special_tokens=False)
         for piece in others:
-            if tokens is None or len(tokens) > limit or (more := self._go_on(piece, limit)) is None:
+            if (
+                tokens is None
+                or len(tokens) > limit
+                or (more := self._encode_continuation(piece, limit)) is None
+            ):
                 return None
             tokens += more
         return tokens
 
-    def _go_on(self, text: str, limit: int) -> list[int] | None:
+    def _encode_continuation(self, text: str, limit: int) -> list[int] | None:
         """Some tokenizers put a space before a text, which a piece from its middle must not get."""
         lead = self._line_break
         tokens = self._tokenizer.encode("\n" + text, limit + len(lead), add_special_tokens=False)
@@ -100,7 +104,7 @@ class ChatFormat:
     def _control_tokens(self) -> dict[int, str]:
         """The special tokens, and the added ones with which the template frames a turn, a call or
         its result. Not every model calls those special."""
-        written = "".join([*self._rendered(_EVERY_ROLE, True), *self._after_answer])
+        written = "".join([*self._rendered(_PROBE_CHATS, True), *self._after_answer])
         return {
             token: text
             for token, (text, special) in self._tokenizer.added_tokens.items()

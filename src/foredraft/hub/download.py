@@ -1,4 +1,4 @@
-"""Talks to the Hub, and explains why that failed."""
+"""Downloads from the Hugging Face Hub, and explains its failures."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.spm"]
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
-_UPDATE_SECONDS = 3.0  # For which a downloaded model waits to learn of a newer revision.
+_UPDATE_SECONDS = 3.0  # Timeout of the check for a newer revision of a downloaded model.
 
 log = logging.getLogger("foredraft")
 
@@ -27,7 +27,7 @@ log = logging.getLogger("foredraft")
 def small_files(name: str, with_code: bool) -> Path:
     """The folder of a model's latest revision, with all but its weights."""
     with _fetching(name):
-        fetch = partial(hub.snapshot_download, name, tqdm_class=_NoBar, **_where_from(name))
+        fetch = partial(hub.snapshot_download, name, tqdm_class=_NoBar, **_revision_options(name))
         wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
         folder = Path(str(fetch(allow_patterns=wanted, ignore_patterns="*/*")))
         try:  # The library warns if no file matches, so one that does is named too.
@@ -44,10 +44,10 @@ def weights_file(name: str, revision: str, file: str, progress: bool) -> None:
 
 
 def tensor_headers(name: str) -> dict[str, Any] | None:
-    """The Hub serves them by themselves. None when offline, or from a mirror without ranges."""
+    """By range requests. None when offline, or from a mirror without ranges."""
     try:
         files = hub.get_safetensors_metadata(name).files_metadata
-    except Exception:  # Downloading the weights will say what is amiss.
+    except Exception:  # Downloading the weights will report the error.
         return None
     return {tensor: each for file in files.values() for tensor, each in file.tensors.items()}
 
@@ -60,7 +60,7 @@ def has_weights(folder: Path) -> bool:
     return (folder / SINGLE).is_file()
 
 
-def _where_from(name: str) -> dict[str, Any]:
+def _revision_options(name: str) -> dict[str, Any]:
     """A model that is downloaded starts even if the network hangs."""
     config = hub.try_to_load_from_cache(name, "config.json")
     if not isinstance(config, str) or hub.is_offline_mode() or not has_weights(Path(config).parent):

@@ -4,7 +4,9 @@ from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 from foredraft.core.errors import InputError, ModelError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.checkpoint import Checkpoint, without_nulls
+from foredraft.hub.registry import open_checkpoint
+from foredraft.hub.tensors import Tensor
 from foredraft.hub.tokenizer import Tokenizer
 
 
@@ -18,10 +20,11 @@ class Module(Protocol):
 
 
 class LoadedCheckpoint(Checkpoint):
+    runs_on_torch = True
+
     def __init__(self, module: Any, tokenizer: Any = None) -> None:
-        self.module, self.trust_remote_code = module, False
-        self.name = module.name_or_path or type(module).__name__
-        self._given = tokenizer
+        super().__init__(module.name_or_path or type(module).__name__)
+        self.module, self._given = module, tokenizer
         if not module.can_generate():
             raise InputError(
                 f"A {type(module).__name__} cannot generate. Load the model with its head, as "
@@ -38,20 +41,24 @@ class LoadedCheckpoint(Checkpoint):
                 f"This {self.name} came from no folder or Hub id, so its tokenizer cannot be "
                 "found. Pass it as tokenizer."
             )
-        return Checkpoint(self.name)
+        return open_checkpoint(self.name)
 
     @cached_property
-    def _written_config(self) -> dict[str, Any]:
+    def stored_config(self) -> dict[str, Any]:
         return dict(self.module.config.to_dict())
 
     @cached_property
-    def _whole_config(self) -> Any:
+    def full_config(self) -> Any:
         return self.module.config
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        written = self.module.generation_config.to_diff_dict()
-        return {key: value for key, value in written.items() if value is not None}
+        return without_nulls(self.module.generation_config.to_diff_dict())
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its weights are in `module`, and in no file."""
+        return {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -1,87 +1,97 @@
-"""Tensors in safetensors files, read a few rows at a time.
+"""Tensors in files, read a few rows at a time.
 
-The library checks the file. It cannot hand bfloat16 to NumPy, and its mapping of the file would
-double the resident memory while loading, so the bytes are read here.
+Mapping the file instead would double the resident memory while a model loads.
 """
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
+from foredraft import _native
+from foredraft._native import Format
 from foredraft.core.errors import ModelError, gist
 
-# bfloat16 is held as its bits.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype("<u2"),
-}
+# The weight formats that a checkpoint can hold, by their `dtype`.
+STORED_FORMATS = {each.name.upper(): each for each in Format if each.stored_block}
 HEAD = "lm_head.weight"
-_COMPARED_VALUES = 1 << 20
+_COMPARED_VALUES = 1 << 20  # At a time.
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Row-major, with the blocks of a quantized format along each row.
+
+    A subclass can override `read` where a file orders the rows differently from transformers.
+    """
+
     path: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self, first: int = 0, end: int | None = None) -> NDArray[Any]:
-        """Rows `first` to `end`, as stored."""
-        dtype, row = DTYPES[self.dtype], math.prod(self.shape[1:])
-        count = (self.shape[0] if end is None else end) - first
-        values = np.empty((count, *self.shape[1:]), dtype)
+    @property
+    def is_readable(self) -> bool:
+        format = STORED_FORMATS.get(self.dtype)
+        return format is not None and self.row_length % format.stored_block == 0
+
+    @property
+    def format(self) -> Format:
+        return STORED_FORMATS[self.dtype]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format.stored_block > 1
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def read(self, first: int = 0, end: int | None = None) -> NDArray[np.uint8]:
+        """Rows `first` to `end` as stored: [rows, bytes]."""
+        row_bytes = self.row_length // self.format.stored_block * self.format.stored_block_bytes
+        rows = np.empty(((self.shape[0] if end is None else end) - first, row_bytes), np.uint8)
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset + first * row * dtype.itemsize)
-                if file.readinto(values.data.cast("B")) != values.nbytes:
+                file.seek(self.offset + first * row_bytes)
+                if file.readinto(rows.data.cast("B")) != rows.nbytes:
                     raise EOFError("it ends too soon")
         except (OSError, EOFError) as error:
-            raise _damaged(self.path, error) from error
-        return values
+            raise damaged_file(self.path, error) from error
+        return rows
+
+    def values(self, first: int = 0, end: int | None = None) -> NDArray[np.float32]:
+        """The same rows, exactly, as [rows, row_length]."""
+        return widen(self.read(first, end), self.format)
 
 
-def widen(values: NDArray[Any]) -> NDArray[np.float32]:
-    if values.dtype == DTYPES["BF16"]:
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32, copy=False)
+def widen(rows: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
+    if format == Format.f32:
+        return rows.view(np.float32)
+    if format == Format.f16:
+        return rows.view(np.float16).astype(np.float32)
+    if format == Format.bf16:
+        return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    blocks = rows.shape[1] // format.stored_block_bytes
+    return _native.widen(format, rows, blocks * format.stored_block)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
     """Of two tensors of one shape, however each is stored."""
-    height, rows = a.shape[0], max(1, _COMPARED_VALUES // math.prod(a.shape[1:]))
-    spans = ((first, min(first + rows, height)) for first in range(0, height, rows))
-    return a == b or all(_equal(a.read(*span), b.read(*span)) for span in spans)
+
+    def same_rows(first: int, end: int) -> bool:
+        if a.dtype == b.dtype:
+            return a.read(first, end).tobytes() == b.read(first, end).tobytes()
+        return np.array_equal(a.values(first, end), b.values(first, end))
+
+    height, rows = a.shape[0], max(1, _COMPARED_VALUES // a.row_length)
+    return a == b or all(same_rows(at, min(at + rows, height)) for at in range(0, height, rows))
 
 
-def _equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    return a.tobytes() == b.tobytes() if a.dtype == b.dtype else np.array_equal(widen(a), widen(b))
-
-
-def read_header(path: Path) -> dict[str, Tensor]:
-    try:
-        with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            names = checked.keys()
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (OSError, SafetensorError) as error:
-        raise _damaged(path, error) from error
-    return {
-        name: Tensor(path, 8 + length + e["data_offsets"][0], e["dtype"], tuple(e["shape"]))
-        for name in names
-        for e in [header[name]]
-    }
-
-
-def _damaged(path: Path, error: Exception) -> ModelError:
+def damaged_file(path: Path, cause: Exception) -> ModelError:
     return ModelError(
-        f"The weights file {path} is truncated or damaged ({gist(error)}). "
+        f"The weights file {path} is truncated or damaged ({gist(cause)}). "
         f"Delete {path.resolve()} and download it again."
     )

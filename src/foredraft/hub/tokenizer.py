@@ -13,6 +13,8 @@ from foredraft.core.errors import GrammarError, InputError, ModelError, gist
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 
+_MIN_AGREEMENT = 0.95  # Fine-tunes add or rename a few special tokens.
+
 
 class Tokenizer:
     def __init__(self, inner: Any, name: str) -> None:
@@ -171,6 +173,10 @@ class Tokenizer:
         """The share of the larger vocabulary that has the same id in both."""
         ours, theirs = self.vocabulary, other.vocabulary
         return len(ours.items() & theirs.items()) / max(len(ours), len(theirs))
+
+    def shares_ids_with(self, other: "Tokenizer") -> bool:
+        """Whether token ids can pass between the two, apart from the few that `moved_in` gives."""
+        return self.agreement(other) >= _MIN_AGREEMENT
 
     def moved_in(self, other: "Tokenizer") -> dict[int, int]:
         """The other's ids of the tokens that both have but number differently, by our ids."""

@@ -1,4 +1,4 @@
-"""Notices a config that names fewer layers than the weights hold."""
+"""Warns of a config that names fewer layers than the weights hold."""
 
 import logging
 import re
@@ -10,8 +10,8 @@ _IN_LAYER = re.compile(r"(.+?)\.(\d{1,9})\.")
 log = logging.getLogger("foredraft")
 
 
-def point_out_unused_layers(model: str, stored: Iterable[str], used: Iterable[str]) -> None:
-    """Of tensors' names. A stack that is not used at all, such as a vision tower, is no mistake."""
+def warn_of_unused_layers(model: str, stored: Iterable[str], used: Iterable[str]) -> None:
+    """From tensor names. A stack that is not used at all, such as a vision tower, is no mistake."""
     have, need = _layers(stored), _layers(used)
     unused = [
         f"{stack}.{min(extra)}" + f" to {stack}.{max(extra)}" * (len(extra) > 1)
@@ -20,8 +20,8 @@ def point_out_unused_layers(model: str, stored: Iterable[str], used: Iterable[st
     ]
     if unused:
         log.warning(
-            "The config.json of %s names fewer layers than its weights hold, which leaves %s "
-            "unused. Unless that is meant, use the config.json that came with these weights.",
+            "The config of %s names fewer layers than its weights hold, which leaves %s "
+            "unused. Unless that is meant, use the config that came with these weights.",
             model,
             " and ".join(unused),
         )

@@ -39,37 +39,38 @@ _PARAMETERS = {
     "openai/whisper-tiny": 30e6,
     "openai/whisper-tiny.en": 30e6,
 }
-_LARGEST_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
-# A smaller model loses too much at four bits, and its passes are too quick to be worth drafting.
-_SELF_DRAFT_BYTES = 1_000_000_000
-_TEXT_TO_TEXT_BYTES = 500_000_000  # It does not pay for bart-large-cnn.
-_T5_BYTES = 50_000_000
-_AUTO_MEMORY_SHARE = 0.35
+_MAX_SIBLING_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
+# The least weight bytes of a target that gets a self-draft. A smaller model loses too much at four
+# bits, and its passes are too quick for drafting to save time.
+_MIN_SELF_DRAFT_BYTES = 1_000_000_000
+_MIN_TEXT_TO_TEXT_BYTES = 500_000_000  # It is no faster for bart-large-cnn.
+_MIN_T5_BYTES = 50_000_000  # Even t5-small gains.
+_MAX_SELF_DRAFT_SHARE = 0.35  # Of the target's bytes.
 
 
 def candidates(target: ModelSpec, spec_for: Callable[[str], ModelSpec]) -> Iterator[str]:
     """Best first. `auto` takes the first that loads."""
-    text_to_text = target.checkpoint.kind == "text-to-text"
 
-    def own() -> Iterator[str]:
-        if target.checkpoint.config.model_type == "t5":  # Even t5-small gains.
-            least, share = _T5_BYTES, 1.0
-        else:
-            least = _TEXT_TO_TEXT_BYTES if text_to_text else _SELF_DRAFT_BYTES
-            share = _AUTO_MEMORY_SHARE
-        if (
-            target.native_loader
-            and target.size >= least
-            and spec_for("self:int4").bytes <= share * target.size
+    def self_draft() -> Iterator[str]:
+        if target.native_loader and self_draft_pays(
+            target.checkpoint, target.size, spec_for("self:int4").bytes
         ):
             yield "self:int4"
 
-    # These are mostly tuned to one task, which a sibling does not know, and its encoder would have
-    # to read the source again.
-    yield from own() if text_to_text else ()
+    # These are mostly fine-tuned for one task, unlike a sibling, which also runs its own encoder.
+    text_to_text = target.checkpoint.kind == "text-to-text"
+    yield from self_draft() if text_to_text else ()
     if sibling := sibling_of(target.checkpoint, target.size):
         yield sibling
-    yield from () if text_to_text else own()
+    yield from () if text_to_text else self_draft()
+
+
+def self_draft_pays(target: Checkpoint, target_bytes: int, draft_bytes: int) -> bool:
+    """Whether an int4 copy of the target is expected to speed it up, from their weights' sizes."""
+    if target.config.model_type == "t5":
+        return target_bytes >= max(_MIN_T5_BYTES, draft_bytes)
+    least = _MIN_TEXT_TO_TEXT_BYTES if target.kind == "text-to-text" else _MIN_SELF_DRAFT_BYTES
+    return target_bytes >= least and draft_bytes <= _MAX_SELF_DRAFT_SHARE * target_bytes
 
 
 def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:
@@ -78,6 +79,6 @@ def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:
     if (pair := _SIBLINGS.get((family, config.vocab_size))) is None:
         return None
     base, chat = pair
-    if _PARAMETERS[base] > _LARGEST_SHARE * weight_bytes:
+    if _PARAMETERS[base] > _MAX_SIBLING_SHARE * weight_bytes:
         return None
     return chat if target.tokenizer.has_chat_template else base

@@ -19,6 +19,7 @@ from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.grammar.compiler import Compiler
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
+from foredraft.hub.registry import open_checkpoint
 from foredraft.loading.auto import candidates
 from foredraft.loading.pairs import Adapter, adapter_for
 from foredraft.loading.runtimes import ModelSpec, RuntimeOptions, Runtimes
@@ -28,8 +29,8 @@ from foredraft.options.method import SKIP, DraftChoice, Method, is_model, is_ski
 SELF_DRAFTS = {"self:int4": "int4", "self:int8": "int8"}
 _KEYWORDS = ("auto", "none", *MODEL_FREE_DRAFTERS, *SELF_DRAFTS, SKIP)
 
-_LAST_RESORT = "self:int4"  # For a method that needs a draft model, where `auto` would take none.
-_HEADROOM = 200_000_000  # Bytes for scratch and the start of the caches.
+_FALLBACK_DRAFT = "self:int4"  # For a method that needs a draft model where `auto` picks none.
+_HEADROOM = 200_000_000  # Bytes for scratch and the first pages of the KV caches.
 
 log = logging.getLogger("foredraft")
 
@@ -51,7 +52,7 @@ class Models:
         self.checkpoint = checkpoint
         self.drafts: dict[str, Model] = {}
         self.runtimes, self._options, self._draft_options = runtimes, options, draft_options
-        self._progress, self._trusting = progress, trust_remote_code
+        self._progress, self._trust_remote_code = progress, trust_remote_code
         self._checkpoints: dict[str, Checkpoint] = {}
         self.draft_specs: dict[str, ModelSpec] = {}
         self._adapters: dict[str, Adapter] = {}
@@ -64,13 +65,15 @@ class Models:
     def target_spec(self) -> ModelSpec:
         return self.runtimes.spec(self.checkpoint, self._options)
 
-    def vet(self, method: Method) -> tuple[DraftChoice, ...]:
+    def check_method(self, method: Method) -> tuple[DraftChoice, ...]:
         """The drafters to load with the target, if the method can work with this model."""
         drafters = method.draft + method.subdraft
-        self._require_room_before_download(self._to_load(drafters))
+        self._require_memory_before_download(self._to_load(drafters))
         alone = not any(map(is_model, method.draft))
         if alone and "auto" in drafters and self._needs_model(method):
-            drafters += () if any(candidates(self.target_spec, self._spec_for)) else (_LAST_RESORT,)
+            drafters += (
+                () if any(candidates(self.target_spec, self._spec_for)) else (_FALLBACK_DRAFT,)
+            )
         elif alone and self.overlap:
             raise InputError(
                 "overlap lets a draft model work while the target verifies, but draft names none. "
@@ -79,25 +82,25 @@ class Models:
         return drafters
 
     def load_target(self, drafters: Sequence[DraftChoice] = ()) -> Model:
-        """Refuses before reading any weights if the named drafters cannot be had as well."""
+        """Refuses before reading any weights if the named drafters cannot be loaded too."""
         for name in filter(is_skipping, drafters):
             self._skip_set(self._name(name))
         names = self._to_load(drafters)
-        self._require_room(self.target_spec.bytes, names, lambda name: self._spec_for(name).bytes)
+        self._require_memory(self.target_spec.bytes, names, lambda name: self._spec_for(name).bytes)
         self.target = self._load(self.target_spec, self.checkpoint.name)
         return self.target
 
     def drafters(self, method: Method) -> tuple[str, ...]:
-        """The target's own, with their models loaded."""
+        """The target's drafters, with their models loaded."""
         names = self.resolve(method.draft)
         if "auto" in method.draft and self._needs_model(method) and not any(map(is_model, names)):
-            return self.resolve([*names, _LAST_RESORT])
+            return self.resolve([*names, _FALLBACK_DRAFT])
         return names
 
     def resolve(self, drafters: Sequence[DraftChoice]) -> tuple[str, ...]:
         """The drafters that the names stand for, with their models loaded."""
         resolved: list[str] = []
-        if self.target.shape == "plain":  # Its runtime has said why.
+        if self.target.shape == "plain":  # Its runtime has logged why.
             return ()
         for name in map(self._name, drafters):
             if name == "auto":
@@ -110,8 +113,8 @@ class Models:
                     self._load_draft(name)
         return tuple(dict.fromkeys(resolved))
 
-    def borrows(self, name: str) -> bool:
-        """Whether a draft reads the target's cache, and so needs none of its own."""
+    def shares_kv_cache(self, name: str) -> bool:
+        """Whether a draft reads the target's KV cache, and so needs none of its own."""
         copied = name in SELF_DRAFTS and self.target_spec.native_loader is not None
         return is_skipping(name) or (copied and not self.overlap)
 
@@ -119,7 +122,7 @@ class Models:
         if not isinstance(self.target, Skippable) or not self.target.sublayers:
             raise InputError(
                 f"The layers of {self.checkpoint.name} are not laid out in a way that {SKIP} "
-                "knows. Draft with a smaller model, or let draft be auto."
+                "knows. Draft with a smaller model, or set draft to auto."
             )
         return self.target
 
@@ -131,18 +134,18 @@ class Models:
         size = max(self.target.vocabulary, tokenizer.size)
         return self._compilers.setdefault(end_tokens, Compiler(tokenizer.as_json, size, end_tokens))
 
-    def can_read(self, name: str, source: EncoderInput | None) -> bool:
-        """Whether a draft's encoder has room for the source."""
+    def fits_source(self, name: str, source: EncoderInput | None) -> bool:
+        """Whether the encoder input fits a draft's encoder."""
         if source is None or name not in self.draft_specs:
             return True
         return len(source.tokens) <= self.draft_specs[name].checkpoint.source_limit
 
     def _to_load(self, drafters: Sequence[DraftChoice]) -> list[str]:
         """The names of those that have weights of their own to read."""
-        own = (each for each in drafters if not is_skipping(each) and not _is_ready(each))
+        own = (each for each in drafters if not is_skipping(each) and not _is_user_model(each))
         return [self._name(drafter) for drafter in own if is_model(drafter)]
 
-    def _require_room(
+    def _require_memory(
         self, target: int, drafts: Sequence[str], bytes_of: Callable[[str], int]
     ) -> None:
         if target:
@@ -152,20 +155,22 @@ class Models:
             require_memory(
                 target + sum(map(bytes_of, drafts)) + _HEADROOM,
                 f"{self.checkpoint.name} with {', '.join(drafts)}",
-                "Free some memory, or let draft be auto.",
+                "Free some memory, or set draft to auto.",
             )
 
-    def _require_room_before_download(self, drafts: Sequence[str]) -> None:
+    def _require_memory_before_download(self, drafts: Sequence[str]) -> None:
         checkpoints = [self.checkpoint, *map(self._draft_checkpoint, drafts)]
         if any(each.needs_download for each in checkpoints):
-            target = self.runtimes.least_bytes(self.checkpoint, self._options, draft=False)
-            self._require_room(target, drafts, self._least_bytes)
+            target = self.runtimes.estimate_bytes(self.checkpoint, self._options, draft=False)
+            self._require_memory(target, drafts, self._estimate_bytes)
 
-    def _least_bytes(self, draft: str) -> int:
+    def _estimate_bytes(self, draft: str) -> int:
         options = replace(self._draft_options, weights=SELF_DRAFTS.get(draft, "int8"))
         if self._options.torch_option in ("device", "device_map") and options.runtime != "native":
-            return 0  # It goes beside the target.
-        return self._draft_runtimes.least_bytes(self._draft_checkpoint(draft), options, draft=True)
+            return 0  # It goes on the target's device.
+        return self._draft_runtimes.estimate_bytes(
+            self._draft_checkpoint(draft), options, draft=True
+        )
 
     def _needs_model(self, method: Method) -> bool:
         return self.overlap or method.lossy
@@ -175,21 +180,21 @@ class Models:
             return drafter
         if name := next((name for name, known in self._given.items() if known is drafter), None):
             return name
-        name = type(drafter).__name__ if _is_ready(drafter) else LoadedCheckpoint(drafter).name
+        name = type(drafter).__name__ if _is_user_model(drafter) else LoadedCheckpoint(drafter).name
         name += (
             f" (loaded) {len(self._given) + 1}"
             if f"{name} (loaded)" in self._given
             else " (loaded)"
         )
         self._given[name] = drafter
-        if _is_ready(drafter):
+        if _is_user_model(drafter):
             self.drafts[name] = drafter
         return name
 
     def _skip_set(self, name: str) -> list[int] | None:
         if self.overlap:
             raise InputError(
-                f"{SKIP} runs on the target's own threads and cache, so it cannot overlap with it. "
+                f"{SKIP} runs on the target's own threads and KV cache, so it cannot overlap. "
                 "Draft with self:int4 or a smaller model, or leave overlap out."
             )
         if name not in self._skip_sets:
@@ -204,7 +209,7 @@ class Models:
             try:
                 self._load_draft(name)
             except ForedraftError as error:
-                log.warning("Going on without the draft %s. %s", name, error)
+                log.warning("Continuing without the draft %s. %s", name, error)
                 continue
             spec = self.draft_specs[name]
             log.info("Drafting with %s, which adds %s.", name, in_units(spec.bytes or spec.size))
@@ -220,14 +225,14 @@ class Models:
         elif name not in self.drafts:
             cure = "Free some memory, or draft with lookup and recycle."
             if self._draft_checkpoint(name).needs_download and self.target_spec.device == "cpu":
-                require_memory(self._least_bytes(name) + _HEADROOM, f"The draft {name}", cure)
+                require_memory(self._estimate_bytes(name) + _HEADROOM, f"The draft {name}", cure)
             spec = self._spec_for(name)
             require_memory(spec.bytes + _HEADROOM, f"The draft {name}", cure)
             model = self._load(spec, name)
             if model.shape == "plain":
                 raise ModelError(
-                    f"{name} cannot draft, since its state cannot be rolled back after a wrong "
-                    "guess. Pick a draft that has only attention layers."
+                    f"{name} cannot draft, since its state cannot be rolled back after a "
+                    "rejected draft token. Pick a draft that has only attention layers."
                 )
             adapt = self._adapters.get(name)
             self.drafts[name] = adapt(model, self.target.vocabulary) if adapt else model
@@ -252,11 +257,11 @@ class Models:
         except ForedraftError as error:
             raise InputError(
                 f"{name} is a copy of the target on the native runtime, which cannot run this one. "
-                "Draft with a smaller model, or let draft be auto."
+                "Draft with a smaller model, or set draft to auto."
             ) from error
 
     def _placed(self, draft: Checkpoint) -> RuntimeOptions:
-        """Beside the target, unless the user has placed it."""
+        """On the target's device, unless the user has placed it."""
         options = replace(self._draft_options, weights="int8")
         if draft.module is not None or options.device is not None or options.runtime == "native":
             return options
@@ -268,8 +273,10 @@ class Models:
         if name in SELF_DRAFTS:
             return self.checkpoint
         if name not in self._checkpoints:
-            with _suggesting_keywords(name):
-                self._checkpoints[name] = Checkpoint(name, self._progress, self._trusting)
+            with suggesting_keywords(name):
+                self._checkpoints[name] = open_checkpoint(
+                    name, self._progress, self._trust_remote_code
+                )
         return self._checkpoints[name]
 
     def _load(self, spec: ModelSpec, title: str) -> Model:
@@ -286,13 +293,13 @@ class Models:
             return spec.load(lambda size: bar.advance(task, size))
 
 
-def _is_ready(drafter: DraftChoice) -> TypeGuard[Model]:
+def _is_user_model(drafter: DraftChoice) -> TypeGuard[Model]:
     """Whether it is a user's own runtime, which needs no loading."""
     return not isinstance(drafter, str | Module)
 
 
 @contextmanager
-def _suggesting_keywords(name: str) -> Iterator[None]:
+def suggesting_keywords(name: str) -> Iterator[None]:
     """A bare word that names no model was probably meant as one of the built-in drafters."""
     try:
         yield

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from foredraft import _native
@@ -17,6 +18,7 @@ from foredraft.core.errors import (
 )
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.config_only import ConfigOnlyCheckpoint
 from foredraft.options.checks import number
 from foredraft.runtimes.native import loader as native
 
@@ -27,7 +29,7 @@ log = logging.getLogger("foredraft")
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """Where a model is to run, and in what numbers."""
+    """Where a model runs, and at what precision."""
 
     runtime: str = "auto"
     weights: str = "stored"
@@ -47,7 +49,7 @@ class RuntimeOptions:
 
     @property
     def torch_option(self) -> str | None:
-        """The name of one that only torch can follow."""
+        """The name of an option that is set and that only torch implements."""
         given = {
             "device": None if str(self.device) == "cpu" else self.device,
             "dtype": self.dtype,
@@ -91,41 +93,46 @@ class Runtimes:
             try:
                 return self._native_spec(checkpoint, options.weights, target)
             except UnsupportedError as error:
+                if not checkpoint.runs_on_torch:
+                    raise UnsupportedError(
+                        f"{error} Give this model in the transformers format, to run it on torch."
+                    ) from error
                 if options.runtime == "native":
-                    raise UnsupportedError(f"{error} Let runtime be auto or torch.") from error
+                    raise UnsupportedError(f"{error} Set runtime to auto or torch.") from error
                 reason = str(error)
+        if not checkpoint.runs_on_torch:
+            raise InputError(
+                f"{checkpoint.name} is in a format that only the native runtime reads. Remove "
+                f"{options.torch_option or 'runtime'}, or use the transformers format."
+            )
         if options.weights != "stored" and target is None:
             raise InputError(
                 f"{reason or 'This model is to run on torch.'} Only the native runtime has "
-                f"{options.weights} weights. Let weights be stored."
+                f"{options.weights} weights. Remove the weights option: torch cannot quantize."
             )
-        # torch has one thread count for the whole process, and a target's stands.
+        # torch has one thread count for the whole process, and the target's setting wins.
         threads = None if target and not target.native_loader else self._asked
         return self._torch_spec(checkpoint, options, reason, threads)
 
-    def least_bytes(self, checkpoint: Checkpoint, options: RuntimeOptions, draft: bool) -> int:
-        """What its config alone shows that a native model will take. A torch plan needs no
-        download, and so no such estimate."""
+    def estimate_bytes(self, checkpoint: Checkpoint, options: RuntimeOptions, draft: bool) -> int:
+        """A native model's memory, estimated from its config. The torch loader needs no estimate,
+        since it sizes a model before the download."""
         if options.runtime == "torch" or options.torch_option or checkpoint.module is not None:
             return 0
         try:
-            spec = native.NativeLoader(checkpoint.outline(), options.weights)
-        except ModelError:  # Planning it will say what is amiss.
+            loader = native.NativeLoader(ConfigOnlyCheckpoint(checkpoint), options.weights)
+        except ModelError:  # `spec` will report the error.
             return 0
-        return spec.pass_bytes if draft else spec.bytes  # A draft may share the target's encoder.
+        # A draft may share the target's encoder.
+        return loader.pass_bytes if draft else loader.bytes
 
     def _native_spec(
         self, checkpoint: Checkpoint, weights: str, target: ModelSpec | None
     ) -> ModelSpec:
-        lender = target.native_loader if target else None
-        spec = native.NativeLoader(checkpoint, weights, draft=target is not None, target=lender)
-        return ModelSpec(
-            checkpoint,
-            spec.bytes,
-            spec.pass_bytes,
-            lambda advance: spec.load(self._core, advance=advance),
-            spec,
-        )
+        target_loader = target.native_loader if target else None
+        loader = native.NativeLoader(checkpoint, weights, target is not None, target_loader)
+        load = partial(loader.load, self._core)
+        return ModelSpec(checkpoint, loader.bytes, loader.pass_bytes, load, loader)
 
     def _torch_spec(
         self,
@@ -141,13 +148,11 @@ class Runtimes:
                 f"{reason + ' ' if reason else ''}The torch runtime is not installed. Install it "
                 "with: pip install 'foredraft[torch]'"
             ) from error
-        from foredraft.runtimes.torch import loader
+        from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
         device = None if options.device is None else str(options.device)
         dtype = None if options.dtype is None else str(options.dtype).removeprefix("torch.")
-        spec = loader.TorchLoader(
-            checkpoint, loader.Placement(device, dtype, options.device_map, threads)
-        )
+        loader = TorchLoader(checkpoint, Placement(device, dtype, options.device_map, threads))
         if reason:
             log.warning("%s It will run on torch.", reason)
-        return ModelSpec(checkpoint, spec.bytes, spec.size, spec.load, device=spec.device)
+        return ModelSpec(checkpoint, loader.bytes, loader.size, loader.load, device=loader.device)

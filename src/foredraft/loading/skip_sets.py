@@ -1,4 +1,4 @@
-"""Which sublayers `self:skip` passes over: a usual set, or the one that a file names."""
+"""Which sublayers `self:skip` skips: the default set, or the one that a file names."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def usual_set(sublayers: Sequence[str]) -> list[int]:
 
 
 def write_set(path: Path, checkpoint: Checkpoint, skipped: Collection[int]) -> None:
-    """The file is whole at every moment."""
+    """Atomically."""
     record = {"format": _FORMAT, "version": _VERSION, "model": checkpoint.name}
     record |= {"shape": _shape(checkpoint), "weights": _digest(checkpoint)}
     fresh = path.with_name(f".{path.name}.{os.getpid()}")
@@ -88,6 +88,6 @@ def _digest(checkpoint: Checkpoint) -> str | None:
         return None
     digest, tensors = hashlib.sha256(), sorted(checkpoint.tensors.items())
     for _, tensor in tensors[:: max(len(tensors) // 23, 1)]:
-        if tensor.dtype in ("F32", "F16", "BF16") and tensor.shape and all(tensor.shape):
+        if tensor.is_readable and tensor.shape and all(tensor.shape):
             digest.update(tensor.read(0, 1).tobytes()[:_SAMPLED_BYTES])
     return digest.hexdigest()

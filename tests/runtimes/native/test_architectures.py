@@ -10,7 +10,7 @@ from runtimes.passes import divergence, load, prefill, reference, text
 from safetensors.torch import load_file, save_file
 
 from foredraft.core.contracts import chain
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -117,7 +117,7 @@ def test_a_mistral_with_layer_types_has_a_window_only_on_those_layers(checkpoint
 
 
 @pytest.mark.parametrize("original_names", [True, False])
-def test_the_language_model_of_a_gemma_that_also_sees_matches_transformers(
+def test_the_language_model_of_a_multimodal_gemma_matches_transformers(
     tmp_path, caplog, original_names
 ):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -131,7 +131,7 @@ def test_the_language_model_of_a_gemma_that_also_sees_matches_transformers(
         tmp_path, save_original_format=original_names
     )
     prefix = "language_model.model" if original_names else "model.language_model"
-    assert f"{prefix}.norm.weight" in Checkpoint(str(tmp_path)).tensors
+    assert f"{prefix}.norm.weight" in open_checkpoint(str(tmp_path)).tensors
     assert_matches_transformers(tmp_path)
     assert "unused" not in caplog.text
 
@@ -181,7 +181,7 @@ def test_matrices_read_in_many_chunks_match_transformers(checkpoint, monkeypatch
     ("name", "rtol"), [("HuggingFaceTB/SmolLM2-135M", 0), ("openai-community/gpt2", 2e-5)]
 )
 def test_real_model_has_the_logits_and_greedy_tokens_of_transformers(name, rtol):
-    source, model = Checkpoint(name), load(name)
+    source, model = open_checkpoint(name), load(name)
     prompt = source.tokenizer.encode(PROSE, model.context, add_special_tokens=True)
     cache, rows, unseen = model.open(), [], prompt
     for _ in range(32):
@@ -198,6 +198,6 @@ def test_real_model_has_the_logits_and_greedy_tokens_of_transformers(name, rtol)
 @pytest.mark.parametrize(("weights", "bound"), [("int8", 0.003), ("int4", 0.2)])
 def test_real_model_stays_close_when_quantized(weights, bound):
     name = "HuggingFaceTB/SmolLM2-135M"
-    tokens = Checkpoint(name).tokenizer.encode(PROSE, 1000, add_special_tokens=True)
+    tokens = open_checkpoint(name).tokenizer.encode(PROSE, 1000, add_special_tokens=True)
     quantized = prefill(load(name, weights), tokens)
     assert 0 < divergence(prefill(load(name), tokens), quantized) < bound

@@ -12,7 +12,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 from foredraft import _native
 from foredraft.core.contracts import EncoderInput, Segment, chain
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.native.architectures.t5 import _buckets
 from foredraft.runtimes.native.encoder import NativeEncoder
 from foredraft.runtimes.native.loader import NativeLoader
@@ -41,7 +41,7 @@ def decode(model, source, tokens):
 
 def reference(folder, kind, source, tokens):
     model = tiny.HEADS[kind].from_pretrained(folder, dtype=torch.float32)
-    read = Checkpoint(str(folder)).features(source) if kind == "whisper" else source.tokens
+    read = open_checkpoint(str(folder)).features(source) if kind == "whisper" else source.tokens
     with torch.no_grad():
         found = model(torch.tensor(read)[None], decoder_input_ids=torch.tensor([tokens]))
     return found.logits[0].numpy()
@@ -131,8 +131,8 @@ def test_a_draft_shares_the_work_of_an_identical_encoder_only(
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
 
     runtime = _native.Runtime(_native.available_kernels()[0], 1)
-    first = NativeLoader(Checkpoint(str(target)), "stored")
-    second = NativeLoader(Checkpoint(str(tmp_path)), "stored", target=first)
+    first = NativeLoader(open_checkpoint(str(target)), "stored")
+    second = NativeLoader(open_checkpoint(str(tmp_path)), "stored", target=first)
     models, runs, run = [first.load(runtime), second.load(runtime)], [], NativeEncoder.run
     monkeypatch.setattr(NativeEncoder, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
     source = source_for(kind)

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from foredraft import LLM, _native
 from foredraft.core.errors import ModelError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.config_only import ConfigOnlyCheckpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.native.loader import WEIGHT_FORMATS, NativeLoader
 
 
@@ -39,7 +40,7 @@ def test_float32_that_was_widened_is_narrowed_only_without_loss(
     tensors["lm_head.weight"][200, 7] += 10.123 * spoilt
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     assert (
-        2 * NativeLoader(Checkpoint(str(tmp_path)), "stored").bytes
+        2 * NativeLoader(open_checkpoint(str(tmp_path)), "stored").bytes
         == loaded(checkpoint()).weight_bytes
     )
     found, expected = prefill(load(tmp_path), text(20)), reference(tmp_path, text(20))
@@ -47,15 +48,15 @@ def test_float32_that_was_widened_is_narrowed_only_without_loss(
 
 
 @pytest.mark.parametrize("weights", WEIGHT_FORMATS)
-def test_progress_adds_up_to_the_planned_size(checkpoint, weights):
-    plan, sizes = NativeLoader(Checkpoint(str(checkpoint("gpt2"))), weights), []
-    model = plan.load(_native.Runtime("portable", 1), sizes.append)
-    assert sum(sizes) == plan.bytes == model.weight_bytes
+def test_progress_adds_up_to_the_expected_size(checkpoint, weights):
+    loader, sizes = NativeLoader(open_checkpoint(str(checkpoint("gpt2"))), weights), []
+    model = loader.load(_native.Runtime("portable", 1), sizes.append)
+    assert sum(sizes) == loader.bytes == model.weight_bytes
 
 
 def test_tied_table_is_held_once(checkpoint):
     untied, tied = (
-        NativeLoader(Checkpoint(str(checkpoint(tie_word_embeddings=tie))), "stored").bytes
+        NativeLoader(open_checkpoint(str(checkpoint(tie_word_embeddings=tie))), "stored").bytes
         for tie in (False, True)
     )
     assert untied - tied == _native.Matrix.bytes_for(_native.Format.f32, 257, 48)
@@ -157,7 +158,9 @@ def test_quantized_weights_do_not_change_with_the_date(checkpoint, tmp_path, mon
     for today in (datetime(2030, 3, 9), datetime(2031, 11, 28)):
         clock = SimpleNamespace(now=lambda today=today: today)
         monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
-        prompts.add(Checkpoint(str(tmp_path)).tokenizer.render([{"role": "user", "content": ""}]))
+        prompts.add(
+            open_checkpoint(str(tmp_path)).tokenizer.render([{"role": "user", "content": ""}])
+        )
         logits.append(prefill(load(tmp_path, "int4"), text(9)))
     assert len(prompts) == 2
     assert same_bits(*logits)
@@ -192,8 +195,8 @@ def test_a_tied_head_that_is_also_stored_is_held_once(checkpoint, tmp_path, weig
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     once = loaded(tied, weights)
-    assert NativeLoader(Checkpoint(str(tmp_path)), weights).bytes == once.weight_bytes
-    assert Checkpoint(str(tmp_path)).shapes == Checkpoint(str(tied)).shapes
+    assert NativeLoader(open_checkpoint(str(tmp_path)), weights).bytes == once.weight_bytes
+    assert open_checkpoint(str(tmp_path)).shapes == open_checkpoint(str(tied)).shapes
     assert same_bits(prefill(load(tmp_path, weights), text(9)), prefill(once, text(9)))
 
     tensors["lm_head.weight"][-1, -1] += 1  # transformers then leaves the two untied.
@@ -204,6 +207,9 @@ def test_a_tied_head_that_is_also_stored_is_held_once(checkpoint, tmp_path, weig
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "t5", "bart", "whisper"])
 @pytest.mark.parametrize("weights", ["stored", "int4"])
-def test_the_config_alone_tells_the_memory(checkpoint, kind, weights):
-    source = Checkpoint(str(checkpoint(kind, dtype=torch.bfloat16)))
-    assert NativeLoader(source.outline(), weights).bytes == NativeLoader(source, weights).bytes
+def test_the_config_alone_gives_the_memory(checkpoint, kind, weights):
+    source = open_checkpoint(str(checkpoint(kind, dtype=torch.bfloat16)))
+    assert (
+        NativeLoader(ConfigOnlyCheckpoint(source), weights).bytes
+        == NativeLoader(source, weights).bytes
+    )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import reduce
+from itertools import groupby
 from typing import Literal, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from foredraft import _native
 from foredraft._native import Activation, Operation
 from foredraft.core.errors import ModelError, UnsupportedError, shown
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.hub.tensors import DTYPES, HEAD, Tensor, same_values, widen
+from foredraft.hub.tensors import HEAD, STORED_FORMATS, Tensor, same_values
 
 _MAX_NODES = 100_000
 _ACTIVATIONS = {
@@ -80,6 +81,7 @@ class Graph:
         self.weights: set[Weights] = set()
         self.tensors: list[Tensor] = []  # All that it names, in order.
         self.sublayers: list[Sublayer] = []
+        self.taps: dict[str, Value] = {}
         self.feature_width = 0  # Of the features that it reads for each token.
         self.unfold = Unfold()  # Of those features.
         self._attended = False  # Since the last sublayer.
@@ -92,9 +94,14 @@ class Graph:
             "does not implement."
         )
 
-    def first_of(self, *names: str) -> str:
+    def first_of(self, *names: str) -> str | None:
         """Tied tensors are saved once, under any of their names."""
-        return next((name for name in names if self._find(name)), names[-1])
+        return next((name for name in names if self._find(name)), None)
+
+    def tap(self, name: str, x: Value) -> Value:
+        """Lets a pass return `x` as a hidden state. `HiddenStateModel.layers` lists the names."""
+        self.taps[name] = x
+        return x
 
     def table(self, name: str, rows: int, width: int) -> Weights:
         return self._keep(Weights((self._tensor(name, rows, width),), rows, width, table=True))
@@ -103,8 +110,6 @@ class Graph:
         """A tied table is saved once, and some tools keep the head's name for it."""
         if tied and self._find(name) is None and self._find(HEAD):
             name = HEAD
-        if self._checkpoint.outlined:  # An encoder and its decoder may prove to share theirs.
-            name = "embedding"
         return self.table(name, rows, width)
 
     def embed(self, table: Weights) -> Value:
@@ -157,6 +162,10 @@ class Graph:
     def add(self, stream: Value, y: Value) -> Value:
         return self._sublayer(stream, self._add(y.width, lambda _: _native.add(y.width), stream, y))
 
+    def concatenate(self, left: Value, right: Value) -> Value:
+        width = left.width + right.width
+        return self._add(width, lambda _: _native.concatenate(left.width, right.width), left, right)
+
     def soft_cap(self, x: Value, cap: float | None) -> Value:
         return x if cap is None else self._add(x.width, lambda _: _native.soft_cap(x.width, cap), x)
 
@@ -174,18 +183,30 @@ class Graph:
         unbiased: str | None = None,
     ) -> Value:
         """Several layers, by name and width, side by side in one product. One may lack its bias."""
-        tensors = tuple(
-            self._tensor(f"{name}.weight", *((x.width, width) if transposed else (width, x.width)))
+        tensors = {
+            name: self._tensor(
+                f"{name}.weight", *((x.width, width) if transposed else (width, x.width))
+            )
             for name, width in layers.items()
-        )
-        biases = [
-            width if name == unbiased else self._tensor(f"{name}.bias", width)
+        }
+        biases = {
+            name: width if name == unbiased else self._tensor(f"{name}.bias", width)
             for name, width in layers.items()
             if bias
-        ]
-        return self._product(
-            x, Weights(tensors, sum(layers.values()), x.width, transposed), biases, plus
-        )
+        }
+
+        def product(names: Sequence[str], plus: Value | None = None) -> Value:
+            outputs = sum(layers[name] for name in names)
+            weights = Weights(tuple(tensors[name] for name in names), outputs, x.width, transposed)
+            return self._product(x, weights, [biases[name] for name in names if bias], plus)
+
+        # A matrix has one format. Floats can be widened to a common one, but blocks cannot.
+        runs = groupby(layers, lambda name: tensors[name].is_quantized and tensors[name].dtype)
+        first, *others = (list(names) for _, names in runs)
+        if not others:
+            return product(first, plus)
+        y = reduce(self.concatenate, map(product, [first, *others]))
+        return self.add(plus, y) if plus else y
 
     def head(self, x: Value, embedding: Weights, tied: bool, bias: str = "") -> Value:
         """`bias` names a row that a checkpoint may hold. It may also repeat a tied table."""
@@ -219,7 +240,7 @@ class Graph:
         self._attended = True
 
         def make(_: MatrixOf) -> Operation:
-            terms = widen(table.read())[list(bias[2])].T.ravel().tolist() if bias and table else []
+            terms = table.values()[list(bias[2])].T.ravel().tolist() if bias and table else []
             return _native.attention(
                 heads, kv_heads, dim, scale, rotated, window or 0, cap or 0, causal, terms
             )
@@ -276,25 +297,15 @@ class Graph:
         return Value(len(self.nodes) - 1, width)
 
     def _find(self, name: str) -> Tensor | None:
-        tensors = {} if self._checkpoint.outlined else self._checkpoint.tensors
-        return next(filter(None, (tensors.get(prefix + name) for prefix in self._prefixes)), None)
+        return self._checkpoint.find_tensor([prefix + name for prefix in self._prefixes])
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
-        if self._checkpoint.outlined:  # No stored type is held in fewer bytes than this.
-            return Tensor(Path(name), 0, "BF16", shape)
-        tensor, model = self._find(name), self._checkpoint.name
-        cure = "Use the config.json that came with these weights."
-        if tensor is None:
-            raise ModelError(f"The weights of {model} lack {name}, which its config needs. {cure}")
-        if tensor.shape != shape:
-            raise ModelError(
-                f"In {model}, {name} has the shape {list(tensor.shape)}, but the config implies "
-                f"{list(shape)}. {cure}"
-            )
-        if tensor.dtype not in DTYPES:
+        names = [prefix + name for prefix in self._prefixes]
+        tensor = self._checkpoint.require_tensor(names, shape)
+        if not tensor.is_readable:
             raise UnsupportedError(
-                f"In {model}, {name} is stored as {tensor.dtype}, and the native runtime reads "
-                "only bfloat16, float16 and float32."
+                f"In {self._checkpoint.name}, {name} is stored as {tensor.dtype}, and the native "
+                f"runtime reads only rows of whole blocks of {', '.join(STORED_FORMATS)}."
             )
         self.tensors.append(tensor)
         return tensor
@@ -310,5 +321,5 @@ class EncoderDecoder:
 
 def _floats(parts: Iterable[Tensor | int], offset: float = 0) -> list[float]:
     """An integer stands for that many zeros."""
-    rows = (np.zeros(p) if isinstance(p, int) else widen(p.read()).ravel() + offset for p in parts)
+    rows = (np.zeros(p) if isinstance(p, int) else p.values().ravel() + offset for p in parts)
     return [value for row in rows for value in row.tolist()]

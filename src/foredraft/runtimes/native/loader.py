@@ -14,7 +14,7 @@ from foredraft.core.errors import ModelError, gist
 from foredraft.core.pausing import completed
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import same_values
-from foredraft.hub.unused_layers import point_out_unused_layers
+from foredraft.hub.unused_layers import warn_of_unused_layers
 from foredraft.runtimes.native import calibration
 from foredraft.runtimes.native.architectures import describe
 from foredraft.runtimes.native.encoder import (
@@ -24,7 +24,7 @@ from foredraft.runtimes.native.encoder import (
     tokens_and_features,
 )
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Weights
-from foredraft.runtimes.native.matrices import Formats
+from foredraft.runtimes.native.matrices import MatrixLoader
 from foredraft.runtimes.native.model import NativeModel, SourceEncoder
 
 WEIGHT_FORMATS = ("stored", "int8", "int4")
@@ -42,7 +42,7 @@ class NativeLoader:
     ) -> None:
         """A draft uses its target's encoder, once that is loaded, if its own is the same."""
         self.checkpoint, self._draft = checkpoint, draft
-        self._formats = Formats(weights)
+        self._matrix_loader = MatrixLoader(weights, requantize=draft)
         described = describe(checkpoint)
         self.encoder_decoder = described if isinstance(described, EncoderDecoder) else None
         self._decoder = described if isinstance(described, Graph) else described.decoder
@@ -61,8 +61,8 @@ class NativeLoader:
         self._graphs = graphs
         self._self_draft = target is not None and target.checkpoint is checkpoint
         with self._explaining_errors():
-            self.bytes = sum(map(self._formats.size, {w for g in graphs for w in g.weights}))
-        self.pass_bytes = sum(map(self._formats.size, self._decoder.weights))
+            self.bytes = sum(map(self._matrix_loader.size, {w for g in graphs for w in g.weights}))
+        self.pass_bytes = sum(map(self._matrix_loader.size, self._decoder.weights))
 
     def load(
         self, runtime: _native.Runtime, advance: Callable[[int], None] = lambda size: None
@@ -71,9 +71,9 @@ class NativeLoader:
             used = {tensor for graph in self._graphs for tensor in graph.tensors}
             stored = self.checkpoint.tensors
             names = [name for name, tensor in stored.items() if tensor in used]
-            point_out_unused_layers(self.checkpoint.name, stored, names)
+            warn_of_unused_layers(self.checkpoint.name, stored, names)
         with self._explaining_errors(), ThreadPoolExecutor(runtime.threads) as readers:
-            return self._build(_Builder(runtime, self._formats, readers, advance))
+            return self._build(_Builder(runtime, self._matrix_loader, readers, advance))
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -86,17 +86,21 @@ class NativeLoader:
             ) from error
         except (TypeError, ValueError) as error:
             raise ModelError(
-                f"The config.json of {self.checkpoint.name} describes a model that cannot be "
-                f"built: {gist(error)}. Restore the original."
+                f"The {self.checkpoint.config_name} of {self.checkpoint.name} describes a model "
+                f"that cannot be built: {gist(error)}. Restore the original."
             ) from error
 
     def _build(self, builder: "_Builder") -> NativeModel:
-        quantized, graph = self._formats.quantized, self._decoder
+        quantized, graph = self._matrix_loader.quantizes, self._decoder
         tokens = calibration.sample_tokens(self.checkpoint) if quantized else []
         source_encoder, attached = None, None
         if self.encoder_decoder:
             source_encoder, attached = self._build_encoder(self.encoder_decoder, builder, tokens)
-        program = builder.program(graph, tokens[: graph.context], attached)
+        # There is no sample of the features that a draft head takes.
+        sample = () if graph.feature_width else tokens[: graph.context]
+        program = builder.program(graph, sample, attached)
+        for value in graph.taps.values():
+            program.add_tap(value.index)
         residuals = [
             (each, sum(builder.sizes[each.before.index + 1 : each.after.index + 1]))
             for each in graph.sublayers
@@ -107,6 +111,8 @@ class NativeLoader:
             self.checkpoint.config.vocab_size,
             graph.context,
             self.pass_bytes,
+            tuple(graph.taps),
+            graph.feature_width,
             residuals,
             source_encoder,
         )
@@ -143,7 +149,7 @@ class _Builder:
     """Makes programs that share their matrices."""
 
     runtime: _native.Runtime
-    formats: Formats
+    loader: MatrixLoader
     readers: Executor
     advance: Callable[[int], None]
     matrices: dict[Weights, Matrix] = field(default_factory=dict)
@@ -164,11 +170,11 @@ class _Builder:
             if weights not in self.matrices:
                 calibrated = inputs and not weights.table
                 scales = calibration.channel_scales(inputs[0]) if calibrated else []
-                self.matrices[weights] = self.formats.read(
+                self.matrices[weights] = self.loader.load(
                     weights, self.runtime, scales, self.readers
                 )
-                self.advance(self.formats.size(weights))
-            self.sizes[index] = self.formats.size(weights)
+                self.advance(self.loader.size(weights))
+            self.sizes[index] = self.loader.size(weights)
             return self.matrices[weights]
 
         for index, node in enumerate(graph.nodes):

@@ -1,12 +1,15 @@
-"""The Model and Cache contracts over the C++ core."""
+"""The HiddenStateModel and Cache contracts over the C++ core."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from foredraft import _native
-from foredraft.core.contracts import EncoderInput, Segment, Shape
+from foredraft.core.contracts import EncoderInput, HiddenStates, PassOutput, Segment, Shape
 from foredraft.core.draft import Logits
+from foredraft.core.errors import shown
 from foredraft.core.machine import require_memory
 from foredraft.core.pausing import Sliced, completed
 from foredraft.runtimes.native.encoder import Features, NativeEncoder, run_in_slices
@@ -15,6 +18,8 @@ from foredraft.runtimes.slots import SlotCache
 
 _SPARE_SLOTS = 1024  # Kept when a cache shrinks, since new pages must be faulted in.
 _CHECKED_GROWTH = 1 << 24  # Bytes. Less is not worth asking the system about.
+
+_SegmentFields = tuple[_native.Cache, int, Sequence[int], Sequence[int], int]
 
 
 class NativeCache(SlotCache):
@@ -65,6 +70,8 @@ class NativeModel:
     vocabulary: int
     context: int
     weight_bytes: int
+    layers: Sequence[str]  # The names of the program's taps.
+    feature_width: int
     residuals: Sequence[tuple[Sublayer, int]] = ()  # With the bytes of each one's weights.
     source_encoder: SourceEncoder | None = None
     shape: Shape = "tree"
@@ -96,20 +103,61 @@ class NativeModel:
         return NativeCache(slots)
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
-        caches, fields = [], []
-        for segment in segments:
-            cache = segment.cache
-            assert isinstance(cache, NativeCache)
-            if len(segment.parents) != len(segment.tokens):
-                raise ValueError("A segment needs one parent for each token.")
-            parents = [*cache.pending_parents, *segment.parents]
-            _check_growth(cache.slots, cache.length + len(parents), cache.slots.capacity)
-            caches.append(cache)
-            fields.append((cache.slots, cache.length, parents, segment.tokens, segment.outputs))
-        logits = self.program.forward(fields, groups)
-        for cache, segment in zip(caches, segments, strict=True):
-            cache.add(segment)
+        self._check_features(segments, None)
+        logits = self.program.forward(list(map(_fields, segments)), groups)
+        _add_pending(segments)
         return logits
+
+    def forward_hidden(
+        self,
+        segments: Sequence[Segment],
+        groups: Sequence[int] = (),
+        layers: Sequence[str] = (),
+        features: HiddenStates | None = None,
+    ) -> PassOutput:
+        self._check_features(segments, features)
+        taps = list(map(self._tap, layers))
+        if features is not None:
+            features = np.require(features, np.float32, ["C", "ALIGNED"])
+        fields = list(map(_fields, segments))
+        logits, hidden = self.program.forward_hidden(fields, groups, taps, features)
+        _add_pending(segments)
+        return PassOutput(logits, dict(zip(layers, hidden, strict=True)))
+
+    def _tap(self, layer: str) -> int:
+        if layer not in self.layers:
+            raise ValueError(
+                f"This model has no layer {shown(layer)}. Use one of {', '.join(self.layers)}."
+            )
+        return self.layers.index(layer)
+
+    def _check_features(self, segments: Sequence[Segment], features: HiddenStates | None) -> None:
+        if not self.feature_width:
+            if features is not None:
+                raise ValueError("This model takes no input features. Leave them out.")
+            return
+        needed = sum(len(segment.tokens) for segment in segments), self.feature_width
+        if features is None or np.shape(features) != needed:
+            raise ValueError(
+                f"This pass needs input features of the shape {list(needed)}, a row for each "
+                "token. Give them to forward_hidden."
+            )
+
+
+def _fields(segment: Segment) -> _SegmentFields:
+    cache = segment.cache
+    assert isinstance(cache, NativeCache)
+    if len(segment.parents) != len(segment.tokens):
+        raise ValueError("A segment needs one parent for each token.")
+    parents = [*cache.pending_parents, *segment.parents]
+    _check_growth(cache.slots, cache.length + len(parents), cache.slots.capacity)
+    return cache.slots, cache.length, parents, segment.tokens, segment.outputs
+
+
+def _add_pending(segments: Sequence[Segment]) -> None:
+    for segment in segments:
+        assert isinstance(segment.cache, NativeCache)
+        segment.cache.add(segment)
 
 
 def _check_growth(cache: _native.Cache, slots: int, held: int) -> None:

@@ -1,8 +1,10 @@
-"""One description for each `model_type`."""
+"""The graph of each `model_type`."""
 
 from collections.abc import Callable
 
-from foredraft.core.errors import ModelError, UnsupportedError, gist, shown
+from foredraft.core.errors import ModelError as ModelError
+from foredraft.core.errors import UnsupportedError, shown
+from foredraft.core.errors import gist as gist
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.architectures import bart, gemma, gpt2, llama, phi3, qwen, t5
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph
@@ -31,17 +33,14 @@ def describe(checkpoint: Checkpoint) -> Graph | EncoderDecoder:
             f"{checkpoint.name} has the architecture {shown(checkpoint.model_type)}, which the "
             "native runtime does not know."
         )
-    if checkpoint.is_quantized:
+    if checkpoint.has_quantization_config:
         raise UnsupportedError(
             f"{checkpoint.name} is already quantized, in a form that the native runtime does not "
             "read."
         )
-    if checkpoint.has_own_code:
-        raise UnsupportedError(f"{checkpoint.name} is to run its own code.")
+    if checkpoint.runs_remote_code:
+        raise UnsupportedError(f"{checkpoint.name} runs its own Python code.")
     try:
         return ARCHITECTURES[checkpoint.model_type](checkpoint)
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(
-            f"The config.json of {checkpoint.name} is not valid: {gist(error)}. "
-            "Restore the original."
-        ) from error
+        raise checkpoint.invalid_config(error) from error

@@ -39,12 +39,12 @@ class Bart:
         g = self.graph(self.config.max_position_embeddings)
         table = self.table(g, "decoder")
         x = self.layers(g, self.embed(g, "decoder", table), "decoder")
-        g.head(x, table, self.config.tie_word_embeddings, bias="final_logits_bias")
+        g.head(g.tap("norm", x), table, self.config.tie_word_embeddings, bias="final_logits_bias")
         return g
 
     def table(self, g: Graph, side: str) -> Weights:
         names = [f"{each}.embed_tokens.weight" for each in (side, "decoder", "encoder")]
-        name = g.first_of(names[0], "shared.weight", *names[1:])
+        name = g.first_of(names[0], "shared.weight", *names[1:]) or "shared.weight"
         return g.embedding(name, self.config.vocab_size, self.width, tied=True)
 
     def embed(self, g: Graph, side: str, table: Weights) -> Value:
@@ -55,8 +55,9 @@ class Bart:
         return g.layer_norm(x, f"{side}.layernorm_embedding", _EPSILON)
 
     def layers(self, g: Graph, x: Value, side: str) -> Value:
+        g.tap("embedding", x)
         for index in range(getattr(self.config, f"{side}_layers")):
-            x = self.layer(g, x, side, index)
+            x = g.tap(f"layers.{index}", self.layer(g, x, side, index))
         return x
 
     def layer(self, g: Graph, x: Value, side: str, index: int) -> Value:
@@ -114,11 +115,11 @@ class Whisper(Bart):
         c = self.config
         g = self.graph(c.max_target_positions)
         name = g.first_of("decoder.embed_tokens.weight", "proj_out.weight")
-        table = g.table(name, c.vocab_size, self.width)
+        table = g.table(name or "decoder.embed_tokens.weight", c.vocab_size, self.width)
         positions = g.table("decoder.embed_positions.weight", g.context, self.width)
         x = self.layers(g, g.add_positions(g.embed(table), positions), "decoder")
         head = table if c.tie_word_embeddings else g.table("proj_out.weight", c.vocab_size, x.width)
-        g.head(g.layer_norm(x, "decoder.layer_norm", _EPSILON), head, tied=True)
+        g.head(g.tap("norm", g.layer_norm(x, "decoder.layer_norm", _EPSILON)), head, tied=True)
         return g
 
     def sublayer(

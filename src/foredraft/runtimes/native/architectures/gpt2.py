@@ -16,6 +16,7 @@ def describe(checkpoint: Checkpoint) -> Graph:
 
     embedding = g.embedding("wte.weight", c.vocab_size, width, c.tie_word_embeddings)
     x = g.add_positions(g.embed(embedding), g.table("wpe.weight", c.n_positions, width))
+    g.tap("embedding", x)
     for i in range(c.n_layer):
         scale = (width // heads) ** -0.5 if c.scale_attn_weights else 1.0
         scale /= i + 1 if c.scale_attn_by_inverse_layer_idx else 1
@@ -24,6 +25,6 @@ def describe(checkpoint: Checkpoint) -> Graph:
 
         h = g.layer_norm(x, f"h.{i}.ln_2", epsilon)
         h = g.activate(dense(h, f"h.{i}.mlp.c_fc", c.n_inner or 4 * width), c.activation_function)
-        x = dense(h, f"h.{i}.mlp.c_proj", width, plus=x)
-    g.head(g.layer_norm(x, "ln_f", epsilon), embedding, c.tie_word_embeddings)
+        x = g.tap(f"layers.{i}", dense(h, f"h.{i}.mlp.c_proj", width, plus=x))
+    g.head(g.tap("norm", g.layer_norm(x, "ln_f", epsilon)), embedding, c.tie_word_embeddings)
     return g

@@ -26,10 +26,11 @@ class Llama:
         table = g.embedding(
             "embed_tokens.weight", c.vocab_size, c.hidden_size, c.tie_word_embeddings
         )
-        x = model.embed(table)
+        x = g.tap("embedding", model.embed(table))
         for i in range(c.num_hidden_layers):
             x = model.layer(x, f"layers.{i}", next(angles), model.window(i))
-        model.head(model.norm(x, "norm"), table)
+            g.tap(f"layers.{i}", x)
+        model.head(g.tap("norm", model.norm(x, "norm")), table)
         return g
 
     def embed(self, table: Weights) -> Value:

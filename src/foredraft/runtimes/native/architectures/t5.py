@@ -21,14 +21,14 @@ def describe(checkpoint: Checkpoint) -> EncoderDecoder:
         raise decoder.unsupported("relative_attention_max_distance", max_distance)
 
     def embedding(g: Graph, side: str) -> Weights:
-        names = ("shared.weight", f"{side}.embed_tokens.weight")
-        return g.embedding(g.first_of(*names), c.vocab_size, c.d_model, tied=True)
+        name = g.first_of("shared.weight", f"{side}.embed_tokens.weight") or "shared.weight"
+        return g.embedding(name, c.vocab_size, c.d_model, tied=True)
 
     def stack(g: Graph, side: str, layers: int) -> Value:
         causal = side == "decoder"
         table = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         bias = table, buckets, _buckets(buckets, max_distance, causal)
-        x = g.embed(embedding(g, side))
+        x = g.tap("embedding", g.embed(embedding(g, side)))
         for i in range(layers):
             name = f"{side}.block.{i}.layer.0"
             h = g.rms_norm(x, f"{name}.layer_norm", epsilon)
@@ -47,7 +47,8 @@ def describe(checkpoint: Checkpoint) -> EncoderDecoder:
             h = g.linear(h, {f"{name}.DenseReluDense.{up}": c.d_ff for up in ups})
             h = g.activate(h, c.dense_act_fn, gated=c.is_gated_act)
             x = g.linear(h, {f"{name}.DenseReluDense.wo": c.d_model}, plus=x)
-        return g.rms_norm(x, f"{side}.final_layer_norm", epsilon)
+            g.tap(f"layers.{i}", x)
+        return g.tap("norm", g.rms_norm(x, f"{side}.final_layer_norm", epsilon))
 
     stack(encoder, "encoder", c.num_layers)
     encoded = cross_kv.features(c.d_model)
