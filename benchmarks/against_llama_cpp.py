@@ -14,7 +14,7 @@ from harness import arguments, cases_of, prompt_tokens, report
 
 from foredraft import LLM
 from foredraft.core.machine import usable_cores
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.hub.tokenizer import Tokenizer
 from foredraft.runtimes.native.loader import WEIGHT_FORMATS
 from foredraft.workbench.bench import Contestant, Run, contestant, race
@@ -75,7 +75,7 @@ def main() -> None:
         "--mode", nargs=2, action="append", required=True, metavar=("NAME", "FLAGS")
     )
     args = parser.parse_args()
-    tokenizer = Checkpoint(args.model).tokenizer
+    tokenizer = open_checkpoint(args.model).tokenizer
     contestants = {}
     if args.weights:
         llm = LLM(args.model, weights=args.weights)

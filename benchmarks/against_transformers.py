@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM
 from foredraft.core.machine import usable_cores
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.hub.tokenizer import Tokenizer
 from foredraft.workbench.bench import Contestant, Run, contestant, race
 from foredraft.workbench.prompt_files import Case
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--draft", default=DEFAULT_DRAFT)
     args = parser.parse_args()
     torch.set_num_threads(usable_cores())
-    cases, tokenizer = cases_of(args), Checkpoint(args.model).tokenizer
+    cases, tokenizer = cases_of(args), open_checkpoint(args.model).tokenizer
 
     load: Any = AutoModelForCausalLM.from_pretrained
     models = {dtype: load(args.model, dtype=dtype) for dtype in ("float32", "bfloat16")}

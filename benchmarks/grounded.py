@@ -21,6 +21,7 @@ from foredraft import LLM
 from foredraft.api.llm import twin
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.speech.files import AudioFile
 from foredraft.workbench.bench import Contestant, Run, contestant, race
 from foredraft.workbench.prompt_files import Case, read_cases
@@ -150,7 +151,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(usable_cores())
     transformers.logging.set_verbosity_error()
-    llm, checkpoint, speech = LLM(args.model), Checkpoint(args.model), args.task == "speech"
+    llm, checkpoint, speech = LLM(args.model), open_checkpoint(args.model), args.task == "speech"
     drafts = {"plain": "none", "auto": "auto", **{name: name.split(",") for name in args.draft}}
 
     if speech:

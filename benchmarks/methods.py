@@ -19,7 +19,7 @@ from foredraft import LLM, Piece
 from foredraft.api.llm import runner_of, twin
 from foredraft.core.contracts import Segment
 from foredraft.drafters import automaton
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.workbench.bench import Run, Trial
 from foredraft.workbench.prompt_files import Case
 
@@ -82,7 +82,7 @@ def useless_draft(folder: Path) -> str:
     """The usual draft with its logits negated: as costly as ever, and always wrong."""
     from safetensors.torch import load_file, save_file
 
-    weights = next(iter(Checkpoint(DEFAULT_DRAFT).tensors.values())).path
+    weights = next(iter(open_checkpoint(DEFAULT_DRAFT).tensors.values())).path
     shutil.copytree(weights.parent, folder, dirs_exist_ok=True)
     tensors, name = load_file(weights), "model.norm.weight"
     save_file({**tensors, name: -tensors[name]}, folder / weights.name)

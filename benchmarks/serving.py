@@ -19,7 +19,7 @@ from servers import FOREDRAFT, Server, started
 
 from foredraft import LLM
 from foredraft.core.machine import usable_cores
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.workbench.prompt_files import read_cases
 
 # Yields text as it comes, with counts that add up to the number of tokens.
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--server", type=Path, help="the llama-server program")
     parser.add_argument("--mode", nargs=2, action="append", default=[], metavar=("NAME", "FLAGS"))
     args = parser.parse_args()
-    tokenizer = Checkpoint(args.model).tokenizer
+    tokenizer = open_checkpoint(args.model).tokenizer
     encoded = (prompt_tokens(tokenizer, case) for case in read_cases(args.prompts))
     *prompts, warm_up = (tokens for tokens in encoded if len(tokens) <= args.longest)
 

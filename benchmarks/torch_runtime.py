@@ -11,6 +11,7 @@ from foredraft import LLM, accelerate
 from foredraft.api.llm import twin
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.workbench.bench import Contestant, Run, contestant, race
 from foredraft.workbench.prompt_files import Case, read_cases
 
@@ -49,7 +50,7 @@ def main() -> None:
     parser.add_argument("--task", help="take only the prompts of this category")
     args = parser.parse_args()
     torch.set_num_threads(usable_cores())
-    checkpoint, most = Checkpoint(args.model), args.max_tokens
+    checkpoint, most = open_checkpoint(args.model), args.max_tokens
     cases = [c for c in read_cases(args.prompts) if args.task in (None, c.category)][: args.limit]
 
     auto = "AutoModelForCausalLM" if checkpoint.kind == "text" else "AutoModelForSeq2SeqLM"

@@ -100,7 +100,7 @@ def test_a_blank_source_is_refused(bart):
 def test_text_is_refused_by_a_speech_model(checkpoint):
     llm = LLM(checkpoint("whisper"), threads=1)
     for call in (llm.generate, llm.stream, lambda t: llm.chat([{"role": "user", "content": t}])):
-        with pytest.raises(ForedraftError, match=r"listens to audio.*transcribe"):
+        with pytest.raises(ForedraftError, match=r"transcribes audio.*transcribe"):
             call("Hello")
 
 

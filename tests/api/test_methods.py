@@ -8,7 +8,7 @@ import pytest
 from foredraft import LLM, ForedraftError
 from foredraft.api.llm import runner_of
 from foredraft.drafters.model import DraftModel
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.loading.skip_sets import write_set
 from foredraft.runtimes.native import loader
 from foredraft.runtimes.native.model import NativeModel
@@ -26,7 +26,7 @@ def unloadable(monkeypatch):
 @pytest.fixture
 def skip_file(tmp_path):
     def write(folder, skipped):
-        write_set(path := tmp_path / "skips.json", Checkpoint(str(folder)), skipped)
+        write_set(path := tmp_path / "skips.json", open_checkpoint(str(folder)), skipped)
         return path
 
     return write

@@ -14,7 +14,7 @@ from foredraft import LLM, ForedraftError
 from foredraft.api.llm import runner_of
 from foredraft.hub import tokenizer
 from foredraft.hub.chat import ChatFormat
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 
 START, END, TAG, WORD = 257, 258, 259, 260
 CHATML = (
@@ -45,7 +45,7 @@ def chatml(folder):
 
 @pytest.fixture(scope="module")
 def real():
-    return Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
+    return open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
 
 
 def encoded(llm, role, content, **fields):

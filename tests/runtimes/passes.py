@@ -8,7 +8,7 @@ import transformers
 
 from foredraft import _native
 from foredraft.core.contracts import chain
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.native.loader import NativeLoader
 
 
@@ -18,7 +18,7 @@ def text(length, seed=0):
 
 def load(name, weights="stored", threads=2):
     runtime = _native.Runtime(_native.available_kernels()[0], threads)
-    return NativeLoader(Checkpoint(str(name)), weights).load(runtime)
+    return NativeLoader(open_checkpoint(str(name)), weights).load(runtime)
 
 
 loaded = cache(load)

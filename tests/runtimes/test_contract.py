@@ -13,7 +13,7 @@ from runtimes.torch.modules import device_for
 
 from foredraft.core.contracts import TOKEN_GROUP, EncoderInput, Segment, chain
 from foredraft.core.scores import on_host
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
 KINDS = {
@@ -36,14 +36,14 @@ def load(request):
     if request.param == "native":
         return passes.loaded
     placement = Placement(device_for(request.param))
-    return lambda folder: TorchLoader(Checkpoint(str(folder)), placement).load()
+    return lambda folder: TorchLoader(open_checkpoint(str(folder)), placement).load()
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def subject(request, load, checkpoint):
     """A model. `start` opens a cache on a text, and `check` compares with transformers."""
     kind, folder = request.param, checkpoint(request.param)
-    model, module, files = load(folder), oracle(folder, kind), Checkpoint(str(folder))
+    model, module, files = load(folder), oracle(folder, kind), open_checkpoint(str(folder))
     sources = {}
 
     def start(tokens, seed=0):

@@ -277,7 +277,7 @@ def test_a_malformed_file_names_its_line(run, tmp_path):
 @pytest.mark.usefixtures("unloaded")
 def test_an_unfit_pair_is_refused(run, checkpoint, tmp_path):
     assert "reads a text with an encoder" in run(draft=checkpoint("t5"))[2]
-    assert "listens to audio" in run(model=checkpoint("whisper"))[2]
+    assert "transcribes audio" in run(model=checkpoint("whisper"))[2]
     other = shutil.copytree(checkpoint(), tmp_path / "other")
     tokenizer = AutoTokenizer.from_pretrained(other)
     tokenizer.add_tokens([f"word{n}" for n in range(99)])

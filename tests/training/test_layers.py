@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM
 from foredraft.core.errors import InputError
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.training import layers
 
 STACKS = {
@@ -18,7 +18,7 @@ STACKS = {
 
 
 def check_cut(name, kind, layer, folder):
-    whole = Checkpoint(str(name))
+    whole = open_checkpoint(str(name))
     layers.cut(whole, [layer], folder)
     head = HEADS.get(kind, AutoModelForCausalLM)
     original = head.from_pretrained(whole.folder).state_dict()
@@ -44,7 +44,7 @@ def test_a_real_model_can_be_cut(tmp_path):
 
 
 def test_a_count_is_spread_from_the_first_layer_to_the_last(checkpoint):
-    deep = Checkpoint(str(checkpoint("gpt2", n_layer=7)))
+    deep = open_checkpoint(str(checkpoint("gpt2", n_layer=7)))
     assert [layers.choose(deep, n) for n in (1, 2, 3)] == [[0], [0, 6], [0, 3, 6]]
     assert layers.choose(deep, 7) == list(range(7))
     assert layers.choose(deep, (1, 5)) == [1, 5]

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM
 from foredraft.core.contracts import EncoderInput
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.training.lesson import Terms
 from foredraft.training.student import Student
@@ -14,11 +14,11 @@ PROMPT, ANSWER = list(range(10, 90)), [5, 9, 200, 7]
 
 
 def load(folder):
-    return Student(Checkpoint(str(folder)), "cpu", 1)
+    return Student(open_checkpoint(str(folder)), "cpu", 1)
 
 
 def encoded(folder, tokens=PROMPT):
-    found = Checkpoint(str(folder))
+    found = open_checkpoint(str(folder))
     if found.kind == "text":
         return TokenizedPrompt(tokens)
     return TokenizedPrompt(found.start_tokens, source=EncoderInput(tokens))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from foredraft import LLM, ForedraftError, theory
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.workbench.advice import costs, screening
 from foredraft.workbench.advice.forecast import Prices, forecast, steps
 from foredraft.workbench.advice.recipes import recipes
@@ -133,7 +133,7 @@ def test_metadata_tells_size_family_context_and_kind(checkpoint, target):
         checkpoint(num_hidden_layers=4),
         checkpoint("t5"),
     ]
-    small, large, other = screen(Checkpoint(str(target)), "stored", list(map(str, drafts)))
+    small, large, other = screen(open_checkpoint(str(target)), "stored", list(map(str, drafts)))
     assert (small.refusal, small.same_family, small.tokenizer_agreement) == (None, False, 1)
     assert "times smaller" in small.reasons[1]
     assert "after 64 tokens" in small.reasons[2]
@@ -155,15 +155,15 @@ def test_a_pair_that_does_not_fit_is_refused_from_the_hubs_headers(target, tmp_p
     monkeypatch.setattr(hub, "hf_hub_download", lambda *a, **k: pytest.fail("Weights were fetched"))
     monkeypatch.setattr(hub, "get_safetensors_metadata", headers)
     monkeypatch.setattr(screening, "free_memory", lambda: int(14.5e9))
-    (stored,) = screen(Checkpoint("org/large"), "stored", ["org/small"])
-    (quantized,) = screen(Checkpoint("org/large"), "int8", ["org/small"])
+    (stored,) = screen(open_checkpoint("org/large"), "stored", ["org/small"])
+    (quantized,) = screen(open_checkpoint("org/large"), "int8", ["org/small"])
     assert "needs 15.04 GB of memory" in stored.refusal
     assert (quantized.refusal, quantized.size_ratio) == (None, 7)
 
 
 def test_a_misspelt_draft_is_a_mistake(target):
     with pytest.raises(ForedraftError, match="is not a folder"):
-        screen(Checkpoint(str(target)), "stored", ["./nowhere"])
+        screen(open_checkpoint(str(target)), "stored", ["./nowhere"])
 
 
 def rating(draft, same_vocabulary=None):

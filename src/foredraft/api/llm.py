@@ -15,6 +15,7 @@ from foredraft.core.results import Piece, Result
 from foredraft.core.transcription import Transcription
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
+from foredraft.hub.registry import open_checkpoint
 from foredraft.hub.tokenizer import Message
 from foredraft.loading.models import Models
 from foredraft.loading.runtimes import RuntimeOptions, Runtimes
@@ -90,7 +91,7 @@ class LLM:
         if isinstance(model, Module):
             checkpoint: Checkpoint = LoadedCheckpoint(model, tokenizer)
         elif tokenizer is None:
-            checkpoint = Checkpoint(os.fspath(model), progress, trust_remote_code)
+            checkpoint = open_checkpoint(os.fspath(model), progress, trust_remote_code)
         else:
             raise InputError("tokenizer goes with a loaded model. A checkpoint has its own.")
         defaults = GenerationConfig(checkpoint)
@@ -99,7 +100,7 @@ class LLM:
             checkpoint, runtimes, setup, draft_setup, progress, trust_remote_code, overlapping
         )
         checkpoint.tokenizer  # noqa: B018  A missing one is found before the weights are read.
-        target = models.load_target(models.vet(method))
+        target = models.load_target(models.check_method(method))
         encoder = PromptTokenizer(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
         self._runner = Runner(models, method, defaults, sharing, encoder)
 

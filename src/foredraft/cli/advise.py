@@ -31,7 +31,7 @@ def advise(
     force: Force = False,
 ) -> None:
     """Predict the speed-up of each --draft, or of those known for the model, on your prompts."""
-    from foredraft.hub.checkpoint import Checkpoint
+    from foredraft.hub.registry import open_checkpoint
     from foredraft.workbench.advice.screening import require_room, screen
     from foredraft.workbench.advice.survey import Survey, spread
     from foredraft.workbench.advice.verdict import Advice
@@ -46,7 +46,7 @@ def advise(
     require_writable([report], force, prompts)
     cases = spread(read_cases(prompts) if prompts else builtin_cases())
     model = shared.model or DEFAULT_MODEL
-    target = Checkpoint(model, True, shared.trust_remote_code)
+    target = open_checkpoint(model, True, shared.trust_remote_code)
     on_host = not _changed(shared, _PLACEMENT)  # Torch checks its own devices, as it loads.
     candidates = screen(target, shared.weights, drafts, on_host)
 

@@ -41,7 +41,7 @@ def drafter_set(
     method: Method, context: DraftContext, entry: CacheEntry, models: Models, engine: Engine
 ) -> DrafterSet:
     def model_source(name: str, subdraft: DrafterSet, trimmed: bool) -> DraftModel:
-        model, borrowed = models.drafts[name], models.borrows(name)
+        model, borrowed = models.drafts[name], models.shares_kv_cache(name)
         if not borrowed and entry.source is None and name not in entry.draft_caches:
             entry.draft_caches[name] = model.open()
         cache = entry.cache if borrowed else entry.draft_caches.get(name)
@@ -49,7 +49,7 @@ def drafter_set(
 
     drafters = DrafterSet()
     for depth, level in reversed(list(enumerate(drafter_levels(method, models)))):
-        names = [name for name in level if models.can_read(name, entry.source)]
+        names = [name for name in level if models.fits_source(name, entry.source)]
         trimmed = depth > 0 or not method.lossy
         drafters = DrafterSet(
             [entry.model_free[name] for name in names if name in entry.model_free],

@@ -13,6 +13,7 @@ from foredraft.api.llm import LLM
 from foredraft.core.errors import ModelError
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import KINDS, Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.training import layers
 from foredraft.training.comparison import compare
@@ -87,7 +88,7 @@ class _Run:
     def _start(self) -> Checkpoint:
         recipe, folders = self._recipe, self._folders
         target, draft = (
-            Checkpoint(name, True, recipe.trust_remote_code)
+            open_checkpoint(name, True, recipe.trust_remote_code)
             for name in (recipe.model, recipe.draft)
         )
         _require_pair(target, draft)
@@ -99,7 +100,7 @@ class _Run:
         shutil.rmtree(folders.start, ignore_errors=True)
         with folders.staged(folders.start) as folder:
             layers.cut(draft, chosen, folder)
-        return Checkpoint(str(folders.start), trust_remote_code=recipe.trust_remote_code)
+        return open_checkpoint(str(folders.start), trust_remote_code=recipe.trust_remote_code)
 
     def _answer(self, teacher: Teacher) -> None:
         store, allowed = self._store, self._recipe.answering_seconds

@@ -206,11 +206,11 @@ class Subject:
         return [name for name in names if name in models.drafts and self.can_read(name, prompt)]
 
     def borrows(self, draft: str) -> bool:
-        return runner_of(self.llm).models.borrows(draft)
+        return runner_of(self.llm).models.shares_kv_cache(draft)
 
     def can_read(self, draft: str, prompt: TokenizedPrompt) -> bool:
         fits = len(prompt.tokens) <= self.draft(draft).context
-        return fits and runner_of(self.llm).models.can_read(draft, prompt.source)
+        return fits and runner_of(self.llm).models.fits_source(draft, prompt.source)
 
     def weights(self) -> dict[int, int]:
         """The bytes of each model that it uses, by a key that is the same wherever that is used."""

@@ -8,13 +8,13 @@ from runtimes.torch.modules import assert_close, build, reference, text
 
 from foredraft.core.contracts import chain
 from foredraft.core.errors import InputError, ModelError
-from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
 
 def plan(folder, **placement):
-    return TorchLoader(Checkpoint(str(folder)), Placement(**placement))
+    return TorchLoader(open_checkpoint(str(folder)), Placement(**placement))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 from foredraft.core.errors import ForedraftError, InputError, ModelError, gist, require_one_of
 from foredraft.core.machine import in_units
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.hub.unused_layers import point_out_unused_layers
+from foredraft.hub.unused_layers import warn_of_unused_layers
 from foredraft.runtimes.torch.devices import find_device, free_bytes
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.network import Network, enough_memory
@@ -113,7 +113,7 @@ class TorchLoader:
                 f"The weights of {checkpoint.name} do not fit its config.json: {min(unread)} is "
                 "missing or has another shape. Give a whole model that generates text."
             )
-        point_out_unused_layers(checkpoint.name, report["unexpected_keys"], module.state_dict())
+        warn_of_unused_layers(checkpoint.name, report["unexpected_keys"], module.state_dict())
         return module
 
     def _require_room(self, device: torch.device) -> None:

@@ -10,8 +10,9 @@ from foredraft.core.errors import ForedraftError, InputError, ModelError
 from foredraft.core.machine import free_memory, in_units, require_memory
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.loading.auto import _SELF_DRAFT_BYTES, _TEXT_TO_TEXT_BYTES, sibling_of
-from foredraft.loading.models import SELF_DRAFTS, _suggesting_keywords
+from foredraft.hub.registry import open_checkpoint
+from foredraft.loading.auto import self_draft_pays, sibling_of
+from foredraft.loading.models import SELF_DRAFTS, suggesting_keywords
 from foredraft.loading.pairs import adapter_for
 from foredraft.loading.skip_sets import read_set
 from foredraft.options.method import is_model, is_skipping
@@ -64,8 +65,8 @@ def screen(
                 read_set(Path(os.path.expanduser(path)), target)
         elif is_model(name):
             try:
-                with _suggesting_keywords(name):
-                    draft = Checkpoint(name, True, target.trust_remote_code)
+                with suggesting_keywords(name):
+                    draft = open_checkpoint(name, True, target.trust_remote_code)
                 _compare(candidate, draft, target, size)
             except ModelError as error:
                 if name in given:
@@ -95,8 +96,9 @@ def _known(target: Checkpoint, size: Size | None) -> list[str]:
     sibling = sibling_of(target, 1 << 60)  # However large: measuring will tell.
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)
-    least = _SELF_DRAFT_BYTES if target.kind == "text" else _TEXT_TO_TEXT_BYTES
-    if size and size.bytes >= max(least, size.parameters):
+    if size and self_draft_pays(
+        target, size.bytes, int(size.parameters * _QUANTIZED_BYTES["int4"])
+    ):
         names.append("self:int4")
     return names
 
