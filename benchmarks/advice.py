@@ -13,8 +13,8 @@ from methods import side_by_side
 from foredraft import LLM
 from foredraft.workbench.advice.survey import spread
 from foredraft.workbench.bench import Trial, summarize
+from foredraft.workbench.configuration import Configuration, usable
 from foredraft.workbench.prompt_files import read_cases
-from foredraft.workbench.subject import Subject, usable
 
 
 def advise(model: str, draft: str, prompts: Path, limit: int, max_tokens: int) -> Any:
@@ -40,7 +40,7 @@ def main() -> None:
     (predicted,) = [each for each in advice["candidates"] if each["draft"] == args.draft]
 
     options = {"max_tokens": args.max_tokens, "seed": 0, "gamma": predicted["gamma"]}
-    ours = Subject(LLM(args.model, draft=args.draft), options)
+    ours = Configuration(LLM(args.model, draft=args.draft), options)
     subjects = {"plain": ours.plain().twin(), "speculative": ours}
     cases, _ = usable([ours], spread(read_cases(args.prompts)), predicted["prompts"])
     ours.llm.generate("1, 2, 3,", raw=True, max_tokens=8)  # The first passes touch fresh memory.

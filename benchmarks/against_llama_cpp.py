@@ -17,7 +17,7 @@ from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tokenizer import Tokenizer
 from foredraft.runtimes.native.loader import WEIGHT_FORMATS
-from foredraft.workbench.bench import Contestant, Run, contestant, race
+from foredraft.workbench.bench import Run, TimedDecoder, interleave, timed_decoder
 from foredraft.workbench.prompt_files import Case
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -49,7 +49,7 @@ def _answers(url: str) -> bool:
         return False
 
 
-def peer(url: str, tokenizer: Tokenizer, max_tokens: int) -> Contestant:
+def peer(url: str, tokenizer: Tokenizer, max_tokens: int) -> TimedDecoder:
     def run(case: Case) -> Run:
         ids = prompt_tokens(tokenizer, case)
         body = {"prompt": ids, "n_predict": max_tokens, "temperature": 0, "top_k": 1}
@@ -76,17 +76,17 @@ def main() -> None:
     )
     args = parser.parse_args()
     tokenizer = Checkpoint(args.model).tokenizer
-    contestants = {}
+    decoders = {}
     if args.weights:
         llm = LLM(args.model, weights=args.weights)
         for draft in ("none", "auto"):
-            run = contestant(llm, draft=draft, max_tokens=args.max_tokens, temperature=0)
-            contestants[f"foredraft {draft}"] = run
+            run = timed_decoder(llm, draft=draft, max_tokens=args.max_tokens, temperature=0)
+            decoders[f"foredraft {draft}"] = run
     with ExitStack() as servers:
         for name, flags in args.mode:
             url = servers.enter_context(server(args.server, flags))
-            contestants[name] = peer(url, tokenizer, args.max_tokens)
-        report(race(contestants, cases_of(args)), args.out)
+            decoders[name] = peer(url, tokenizer, args.max_tokens)
+        report(interleave(decoders, cases_of(args)), args.out)
 
 
 if __name__ == "__main__":

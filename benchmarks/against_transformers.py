@@ -11,7 +11,7 @@ from foredraft import LLM
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tokenizer import Tokenizer
-from foredraft.workbench.bench import Contestant, Run, contestant, race
+from foredraft.workbench.bench import Run, TimedDecoder, interleave, timed_decoder
 from foredraft.workbench.prompt_files import Case
 
 
@@ -28,7 +28,7 @@ class Stopwatch:
         """Nothing is buffered."""
 
 
-def peer(model: Any, tokenizer: Tokenizer, **options: Any) -> Contestant:
+def peer(model: Any, tokenizer: Tokenizer, **options: Any) -> TimedDecoder:
     def run(case: Case) -> Run:
         ids, watch = torch.tensor([prompt_tokens(tokenizer, case)]), Stopwatch()
         mask = torch.ones_like(ids)
@@ -58,15 +58,15 @@ def main() -> None:
 
     llm, model, most = LLM(args.model), models[fastest], args.max_tokens
     assistant = load(args.draft, dtype=fastest)
-    contestants = {
-        "foredraft plain": contestant(llm, draft="none", max_tokens=most, temperature=0),
-        "foredraft auto": contestant(llm, max_tokens=most, temperature=0),
+    decoders = {
+        "foredraft plain": timed_decoder(llm, draft="none", max_tokens=most, temperature=0),
+        "foredraft auto": timed_decoder(llm, max_tokens=most, temperature=0),
         f"{fastest} plain": peer(model, tokenizer, max_new_tokens=most),
         "assisted": peer(model, tokenizer, max_new_tokens=most, assistant_model=assistant),
         "prompt lookup": peer(model, tokenizer, max_new_tokens=most, prompt_lookup_num_tokens=10),
         f"{slower} prefill": peer(models[slower], tokenizer, max_new_tokens=1),
     }
-    report(race(contestants, cases), args.out)
+    report(interleave(decoders, cases), args.out)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from harness import arguments, report
 
 from foredraft import LLM
 from foredraft.api.llm import runner_of, twin
-from foredraft.workbench.bench import Run, contestant, race
+from foredraft.workbench.bench import Run, interleave, timed_decoder
 from foredraft.workbench.prompt_files import Case, read_cases
 
 
@@ -28,7 +28,8 @@ def main() -> None:
     llm = LLM(args.model)
     options: dict[str, Any] = {"beams": args.beams, "max_tokens": args.max_tokens, "raw": True}
     runners = {
-        name: contestant(twin(llm), draft=name, **options) for name in ("none", "auto", *args.draft)
+        name: timed_decoder(twin(llm), draft=name, **options)
+        for name in ("none", "auto", *args.draft)
     }
     if args.check:
         causal = runner_of(llm).checkpoint.kind == "text"
@@ -44,8 +45,8 @@ def main() -> None:
         same = sum(theirs(case).token_ids == runners["auto"](case).token_ids for case in cases)
         print(f"{same} of {len(cases)} answers have the tokens of transformers.")
     else:
-        list(race(runners, [Case("Once upon a time", "", "")]))  # Fresh memory is slow.
-        report(race(runners, cases), args.out)
+        list(interleave(runners, [Case("Once upon a time", "", "")]))  # Fresh memory is slow.
+        report(interleave(runners, cases), args.out)
 
 
 if __name__ == "__main__":

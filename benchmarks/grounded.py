@@ -22,7 +22,7 @@ from foredraft.api.llm import twin
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.speech.files import AudioFile
-from foredraft.workbench.bench import Contestant, Run, contestant, race
+from foredraft.workbench.bench import Run, TimedDecoder, interleave, timed_decoder
 from foredraft.workbench.prompt_files import Case, read_cases
 
 RATE = 16000
@@ -50,7 +50,7 @@ def clips(folder: Path) -> dict[str, Any]:
     return found | {"joined": np.concatenate(list(found.values()))[: 30 * RATE]}
 
 
-def listening(llm: LLM, audio: dict[str, Any], **options: Any) -> Contestant:
+def listening(llm: LLM, audio: dict[str, Any], **options: Any) -> TimedDecoder:
     def run(case: Case) -> Run:
         llm.reset()
         started = clock()
@@ -79,7 +79,7 @@ class Stopwatch(transformers.StoppingCriteria):
 
 def by_transformers(
     model: Any, read: Callable[[Case], Any], skip: int, **options: Any
-) -> Contestant:
+) -> TimedDecoder:
     def run(case: Case) -> Run:
         started, watch = clock(), Stopwatch()
         criteria = transformers.StoppingCriteriaList([watch])
@@ -90,7 +90,7 @@ def by_transformers(
     return run
 
 
-def translating(folder: str, checkpoint: Checkpoint, most: int) -> Contestant:
+def translating(folder: str, checkpoint: Checkpoint, most: int) -> TimedDecoder:
     translator = ctranslate2.Translator(
         folder, compute_type="float32", intra_threads=usable_cores()
     )
@@ -118,7 +118,7 @@ def translating(folder: str, checkpoint: Checkpoint, most: int) -> Contestant:
     return run
 
 
-def hearing(folder: str, checkpoint: Checkpoint, read: Callable[[Case], Any]) -> Contestant:
+def hearing(folder: str, checkpoint: Checkpoint, read: Callable[[Case], Any]) -> TimedDecoder:
     whisper = ctranslate2.models.Whisper(
         folder, compute_type="float32", intra_threads=usable_cores()
     )
@@ -166,7 +166,8 @@ def main() -> None:
     else:
         cases, most = text_cases(args, checkpoint), args.max_tokens
         runners = {
-            n: contestant(twin(llm), draft=d, max_tokens=most, beams=1) for n, d in drafts.items()
+            n: timed_decoder(twin(llm), draft=d, max_tokens=most, beams=1)
+            for n, d in drafts.items()
         }
         options, head = {"max_new_tokens": most, "skip": 1}, transformers.AutoModelForSeq2SeqLM
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -192,8 +193,8 @@ def main() -> None:
                 if speech
                 else translating(folder, checkpoint, most)
             )
-    list(race(runners, cases[:1]))  # The first passes touch fresh memory.
-    report(race(runners, cases), args.out)
+    list(interleave(runners, cases[:1]))  # The first passes touch fresh memory.
+    report(interleave(runners, cases), args.out)
 
 
 if __name__ == "__main__":

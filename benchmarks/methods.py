@@ -1,6 +1,6 @@
 """Foredraft's ways of decoding against one another.
 
-The contestants answer each prompt side by side, taking turns step by step, and each is charged for
+The decoders answer each prompt side by side, taking turns step by step, and each is charged for
 its own steps. So a machine whose speed changes from one second to the next treats them alike.
 """
 

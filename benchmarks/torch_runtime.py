@@ -11,11 +11,11 @@ from foredraft import LLM, accelerate
 from foredraft.api.llm import twin
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.workbench.bench import Contestant, Run, contestant, race
+from foredraft.workbench.bench import Run, TimedDecoder, interleave, timed_decoder
 from foredraft.workbench.prompt_files import Case, read_cases
 
 
-def peer(model: Any, checkpoint: Checkpoint, **options: Any) -> Contestant:
+def peer(model: Any, checkpoint: Checkpoint, **options: Any) -> TimedDecoder:
     def run(case: Case) -> Run:
         tokenizer = checkpoint.tokenizer
         if tokenizer.has_chat_template:
@@ -57,21 +57,23 @@ def main() -> None:
         getattr(transformers, auto).from_pretrained(name, dtype=args.dtype).to(args.device)
         for name in (args.model, args.draft)
     )
-    llm = LLM(model)  # All contestants read the very same weights.
+    llm = LLM(model)  # All decoders read the very same weights.
     theirs = {
         "transformers plain": {},
         "assisted": {"assistant_model": assistant},
         "prompt lookup": {"prompt_lookup_num_tokens": 10},
         "drop-in auto": {"custom_generate": accelerate()},
     }
-    contestants = {
+    decoders = {
         **{name: peer(model, checkpoint, max_new_tokens=most, **o) for name, o in theirs.items()},
-        "torch plain": contestant(twin(llm), draft="none", max_tokens=most, temperature=0, beams=1),
-        "torch auto": contestant(llm, max_tokens=most, temperature=0, beams=1),
+        "torch plain": timed_decoder(
+            twin(llm), draft="none", max_tokens=most, temperature=0, beams=1
+        ),
+        "torch auto": timed_decoder(llm, max_tokens=most, temperature=0, beams=1),
     }
-    for run in contestants.values():  # The first passes load drafts and touch fresh memory.
+    for run in decoders.values():  # The first passes load drafts and touch fresh memory.
         run(Case("Say hello.", "warm-up", ""))
-    report(race(contestants, cases), args.out)
+    report(interleave(decoders, cases), args.out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A drafter of your own: it guesses the token that has most often followed the last two."""
+"""A drafter of your own: it drafts the token that has most often followed the last two."""
 
 import sys
 from collections import Counter, defaultdict
@@ -17,16 +17,16 @@ class Trigrams:
         for at in range(self.counted, len(self.text)):
             self.counts[self.text[at - 2], self.text[at - 1]][self.text[at]] += 1
         self.counted = len(self.text)
-        pair, chance, guesses = tuple(self.text[-2:]), 1.0, list[Guess]()
+        pair, chance, drafted = tuple(self.text[-2:]), 1.0, list[Guess]()
         for floor in budget.floors[: budget.depth]:
             if not (followers := self.counts.get(pair)):
                 break
             [(token, count)] = followers.most_common(1)
             if (chance := chance * count / (followers.total() + 0.3)) < floor:
-                break  # One more row would cost more time than it is likely to save.
-            guesses.append(Guess(token, parent=len(guesses) - 1))
+                break  # One more token in the batch would cost more time than it is likely to save.
+            drafted.append(Guess(token, parent=len(drafted) - 1))
             pair = (pair[1], token)
-        return Draft(guesses)
+        return Draft(drafted)
 
     def observe(self, draft: Draft, verdict: Verdict, logits: object) -> None:
         """It learns from the text alone."""

@@ -1,7 +1,7 @@
 """Speculation without a language model: Metropolis sampling of a logistic regression.
 
 The true density reads all the data, which costs little more for several points than for one. A
-Gaussian around the mode guesses which proposals will be taken. The chain is the very same.
+Gaussian around the mode predicts which proposals will be accepted. The chain is the very same.
 """
 
 import sys
@@ -35,7 +35,7 @@ for _ in range(6):  # Newton's method, which leaves the curvature at the mode.
     curvature = (features.T * (chances * (1 - chances))) @ features + np.eye(WIDTH)
     mode += np.linalg.solve(curvature, pull - chances @ features - mode)
 
-# Each step's randomness hangs on its number alone, so the guess and the truth share it.
+# Each step's randomness depends on its number alone, so `guess` and `exact` share it.
 scale = np.diag(curvature).mean() ** -0.5
 moves = random.normal(size=(STEPS, WIDTH)) * scale * 2.38 / np.sqrt(WIDTH)
 bars = np.log(random.random(STEPS))
@@ -48,7 +48,7 @@ def guess(state: State, number: int) -> State:
 
 
 def exact(states: list[State], numbers: range) -> list[State]:
-    """A guessed state has no density yet. If the guess was right, the step before gives it."""
+    """A drafted state has no density yet. If it is accepted, the step before gives it."""
     proposals = [point + moves[number] for (point, _), number in zip(states, numbers, strict=True)]
     state, successors = states[0], []
     for proposal, density, number in zip(proposals, log_densities(proposals), numbers, strict=True):

@@ -1,3 +1,4 @@
+import functools
 import re
 import shlex
 from pathlib import Path
@@ -6,18 +7,23 @@ import pytest
 from speech.sounds import tone, write
 from typer.main import get_command
 
-from foredraft import Result, Stats, cli
+from foredraft import LLM, Result, Stats, cli
+from foredraft.api.llm import twin
 from foredraft.options.checks import RequestOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 REFERENCE = PAGES[ROOT / "docs/reference.md"]
 COMMANDS = get_command(cli.app).commands
-# The examples run as they stand, but on smaller models.
+FLAGS = {name for each in COMMANDS.values() for option in each.params for name in option.opts}
+OTHER_ENGINES = {"llama.cpp", "Ollama", "vLLM", "transformers"}
+# The examples run as they stand, but on smaller models and for fewer tokens.
 SMALLER = {
     "SmolLM2-1.7B": "SmolLM2-135M",
     "SmolLM2-360M": "SmolLM2-135M",
     "whisper-small": "whisper-tiny",
+    "max_tokens=32": "max_tokens=12",
+    "max_new_tokens=40": "max_new_tokens=12",
 }
 
 
@@ -30,8 +36,27 @@ def blocks(language):
     ]
 
 
+def flags_in_tables(text):
+    """Without those in a column that is headed by another engine's name."""
+    flags = set()
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.M):
+        header, *rows = (re.split(r"(?<!\\)\|", line) for line in table.splitlines())
+        for row in rows:
+            ours = (c for h, c in zip(header, row, strict=True) if h.strip() not in OTHER_ENGINES)
+            flags.update(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", " ".join(ours)))
+    return flags
+
+
+@pytest.fixture(scope="module")
+def load_once():
+    """Examples that load a model by its name alone share its weights, and nothing else."""
+    load = functools.cache(LLM)
+    return lambda name, **options: LLM(name, **options) if options else twin(load(name))
+
+
 @pytest.mark.parametrize("example", blocks("python"))
-def test_a_python_example_runs(example, tmp_path, monkeypatch):
+def test_a_python_example_runs(example, load_once, tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.LLM", load_once)
     monkeypatch.chdir(tmp_path)
     if "talk.mp3" in example:
         write(tmp_path / "talk.mp3", tone(1), codec="libmp3lame")
@@ -54,6 +79,12 @@ def test_every_flag_is_documented(command):
     flags = {name for option in command.params for name in option.opts if name.startswith("--")}
     assert flags
     assert flags <= set(re.findall(r"--[a-z-]+", "".join(PAGES.values())))
+
+
+def test_every_flag_in_a_table_exists():
+    named = {page.name: flags_in_tables(text) for page, text in PAGES.items()}
+    assert "--gamma" in named["migrating.md"]
+    assert {name: unknown for name, flags in named.items() if (unknown := flags - FLAGS)} == {}
 
 
 def test_every_option_and_figure_is_documented():

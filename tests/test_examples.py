@@ -12,7 +12,7 @@ def run(name, monkeypatch, capsys, *arguments):
     return capsys.readouterr().out
 
 
-def test_the_custom_drafter_guesses_right_and_changes_nothing(monkeypatch, capsys):
+def test_the_custom_drafter_saves_steps_and_changes_nothing(monkeypatch, capsys):
     output = run("custom_drafter.py", monkeypatch, capsys)
     assert "Same answer: True" in output
     assert float(re.search(r"([\d.]+) tokens a step", output)[1]) > 1

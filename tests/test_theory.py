@@ -50,12 +50,12 @@ def test_costs_enter_as_in_the_formulas():
 
 
 @given(st.floats(0.01, 0.99), st.floats(0.01, 2))
-def test_guessing_pays_exactly_when_alpha_exceeds_the_cost(alpha, cost):
+def test_drafting_gains_exactly_when_alpha_exceeds_the_cost(alpha, cost):
     if abs(alpha - cost) > 1e-9:  # The paper's corollary 3.9.
         assert (best_gamma(alpha, cost) > 0) == (alpha > cost)
 
 
-def test_the_best_gamma_grows_with_alpha_and_stops_where_rows_get_dear():
+def test_the_best_gamma_grows_with_alpha_and_stops_where_verifying_gets_costly():
     assert [best_gamma(alpha, 0.05) for alpha in (0.5, 0.7, 0.8)] == [3, 6, 8]
     assert best_gamma(0.8, 0.05, lambda gamma: 1 if gamma < 4 else 2) == 3
     assert best_gamma(1, 0, limit=12) == 12

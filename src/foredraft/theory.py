@@ -1,7 +1,7 @@
-"""What speculation should gain, by the analysis of Leviathan et al. 2023 (arXiv 2211.17192).
+"""The expected gain of speculative decoding, after Leviathan et al. 2023 (arXiv 2211.17192).
 
-`alpha` is the chance that a guess is accepted, given that those before it were, and `gamma` the
-number of guesses a step. The formulas take every guess to have the same chance.
+`alpha` is the acceptance rate: the probability that a draft token is accepted, given that those
+before it were. `gamma` is the number of draft tokens a step. The formulas assume one α for all.
 """
 
 import math
@@ -26,8 +26,8 @@ def expected_tokens(alpha: float, gamma: int) -> float:
 def speedup(alpha: float, gamma: int, cost: float = 0.0, verify_cost: float = 1.0) -> float:
     """Over plain decoding: E / (γc + v).
 
-    `cost` is the time of a draft pass, and `verify_cost` that of a target pass over γ + 1 rows,
-    both in target passes over one row. The paper takes the latter to be 1.
+    `cost` is the time of a draft pass, and `verify_cost` that of a target pass over γ + 1 tokens,
+    both in target passes over one token. The paper takes the latter to be 1.
     """
     _require_ratio("cost", cost)
     _require("verify_cost", verify_cost, Real, lambda x: 0 < x < math.inf, "a number above 0")
@@ -47,7 +47,7 @@ def best_gamma(
     verify_cost: Callable[[int], float] | None = None,
     limit: int = 64,
 ) -> int:
-    """The least γ, up to `limit`, with the greatest speed-up. It is 0 if no guess pays.
+    """The least γ, up to `limit`, with the greatest speed-up. It is 0 if no γ gains.
 
     `verify_cost` gives v for a γ of 1 or more, and defaults to the paper's 1.
     """

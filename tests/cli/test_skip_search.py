@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from foredraft import ForedraftError, cli
-from foredraft.workbench.skip_search import Finding, SkipSearch
+from foredraft.workbench.skip_search import SkipSearch, SkipSetTiming
 
 
 def invoke(*arguments):
@@ -20,29 +20,33 @@ def search(checkpoint, tmp_path):
 
 def test_the_file_that_it_writes_drafts(search, tmp_path, monkeypatch):
     model, command = search
-    findings, seen = SkipSearch.findings, []
+    timings, seen = SkipSearch.timings, []
 
     def twelve(self, deadline):
-        for finding, _ in zip(findings(self, deadline), range(12), strict=False):
-            seen.append(finding)
-            yield finding
+        for timing, _ in zip(timings(self, deadline), range(12), strict=False):
+            seen.append(timing)
+            yield timing
 
-    monkeypatch.setattr(SkipSearch, "findings", twelve)
+    monkeypatch.setattr(SkipSearch, "timings", twelve)
     run = invoke(*command, "--max-tokens", 6)
     assert "Skipping" in run.stderr
-    assert len({tuple(finding.skipped) for finding in seen}) > 4
-    best = max(seen, key=lambda finding: finding.tokens_per_second)
+    assert len({tuple(timing.skipped) for timing in seen}) > 4
+    best = max(seen, key=lambda timing: timing.tokens_per_second)
     assert json.loads((tmp_path / "skips.json").read_text())["skip"] == best.skipped
     answer = invoke("generate", "Hi", *model, "--max-tokens", 9, "--json", *run.stdout.split())
     assert json.loads(answer.stdout)["stats"]["drafted"]
 
 
 def test_an_interrupted_search_keeps_its_best(search, tmp_path, monkeypatch):
-    def findings(self, deadline):
-        yield from (Finding([1], 5.0, 1.0), Finding([2], 9.0, 1.0), Finding([3], 7.0, 1.0))
+    def timings(self, deadline):
+        yield from (
+            SkipSetTiming([1], 5.0, 1.0),
+            SkipSetTiming([2], 9.0, 1.0),
+            SkipSetTiming([3], 7.0, 1.0),
+        )
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(SkipSearch, "findings", findings)
+    monkeypatch.setattr(SkipSearch, "timings", timings)
     assert invoke(*search[1]).exit_code == 130
     assert json.loads((tmp_path / "skips.json").read_text())["skip"] == [2]
 

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import cache
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def both(model, method, **options):
     return outputs
 
 
-def said(caplog):
+def logged(caplog):
     return [record.message for record in caplog.records if record.name == "foredraft"]
 
 
@@ -45,22 +46,26 @@ def noisy_twin(kind):
     return draft
 
 
+@cache
+def merged_drafters(kind):
+    return accelerate([noisy_twin(kind), "lookup", "recycle"], gamma=3)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "bloom", "t5", "bart"])
 @pytest.mark.parametrize("lengths", [[12], [12, 5, 9]], ids=["alone", "padded"])
 def test_tokens_scores_and_logits_are_those_of_transformers(kind, lengths, caplog):
-    method = accelerate([noisy_twin(kind), "lookup", "recycle"], gamma=3)
-    inputs = inputs_for(kind, *lengths)
+    method, inputs = merged_drafters(kind), inputs_for(kind, *lengths)
     ours, theirs = both(shared(kind), method, **inputs, **LONG, **DETAILED, repetition_penalty=1.3)
     assert type(ours) is type(theirs)
     assert ours.keys() == theirs.keys()
     assert torch.equal(ours.sequences, theirs.sequences)
     for name in ("scores", "logits"):
         torch.testing.assert_close(ours[name], theirs[name], atol=2e-3, rtol=1e-3)
-    assert not said(caplog)
+    assert not logged(caplog)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5", "bart"])
-def test_right_guesses_save_passes_for_a_whole_batch(kind):
+def test_accepted_draft_tokens_save_passes_for_a_whole_batch(kind):
     model, method = build(kind), accelerate(build(kind), gamma=3)
     options = {**inputs_for(kind, 12, 5), "max_new_tokens": 25, "eos_token_id": None}
     expected = model.generate(**options)
@@ -98,12 +103,12 @@ def test_whisper_drafts_from_the_spectrogram_that_the_caller_gave(checkpoint, ca
     draft.get_encoder().layer_norm.bias.data += 1e-6  # So that it runs its own encoder.
     shape = 2, model.config.num_mel_bins, 2 * model.config.max_source_positions
     features = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    heard = []
-    draft.get_encoder().register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0]))
+    encoded = []
+    draft.get_encoder().register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0]))
     options = {"input_features": features, "max_new_tokens": 20}
     assert torch.equal(*both(model, accelerate(draft, gamma=3), **options))
-    assert torch.equal(torch.cat(heard[:2]), features)
-    assert not said(caplog)
+    assert torch.equal(torch.cat(encoded[:2]), features)
+    assert not logged(caplog)
 
 
 def test_encoder_outputs_may_stand_for_the_source(caplog):
@@ -111,7 +116,7 @@ def test_encoder_outputs_may_stand_for_the_source(caplog):
     encoded = model.get_encoder()(batch(7)["input_ids"])
     method = accelerate([build("t5"), "recycle"], gamma=2)
     assert torch.equal(*both(model, method, encoder_outputs=encoded, **LONG))
-    assert not said(caplog)
+    assert not logged(caplog)
 
 
 def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
@@ -148,7 +153,7 @@ def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
 
 
 @pytest.mark.parametrize("most", [1, 2, 4, 5, 30])
-def test_rows_end_inside_accepted_guesses_and_are_padded(most):
+def test_rows_end_inside_accepted_draft_tokens_and_are_padded(most):
     model, inputs = shared(), batch(12, 5)
     free = model.generate(**inputs, **LONG)[:, 12:]
     ends = [END, int(free[0, 2]), int(free[1, 11])]
@@ -192,7 +197,7 @@ def test_what_cannot_be_speculated_on_is_handed_back_with_one_reason(reason, cap
         output = model.generate(**HANDED_BACK[reason](), **options, custom_generate=method)
         assert output.keys() == expected.keys()
         assert torch.equal(output.sequences, expected.sequences)
-    [message] = said(caplog)
+    [message] = logged(caplog)
     assert reason in message
 
 
@@ -207,7 +212,7 @@ def test_what_cannot_be_speculated_on_is_handed_back_with_one_reason(reason, cap
 def test_model_that_cannot_be_speculated_on_is_handed_back(kind, training, reason, caplog):
     model, method = build(kind).train(training), accelerate("lookup")
     assert torch.equal(*both(model, method, **batch(9), **LONG))
-    [message] = said(caplog)
+    [message] = logged(caplog)
     assert reason in message
 
 

@@ -1,6 +1,6 @@
 """What the Model and Cache contracts promise, on every runtime."""
 
-from functools import cache
+from functools import cache as memoized
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,7 +26,7 @@ KINDS = {
 }
 
 
-@cache
+@memoized
 def oracle(folder, kind):
     return getattr(transformers, KINDS[kind]).from_pretrained(folder, dtype=torch.float32)
 
@@ -40,21 +40,26 @@ def load(request):
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def subject(request, load, checkpoint):
+def runtime(request, load, checkpoint):
     """A model. `start` opens a cache on a text, and `check` compares with transformers."""
     kind, folder = request.param, checkpoint(request.param)
     model, module, files = load(folder), oracle(folder, kind), Checkpoint(str(folder))
     sources = {}
 
-    def start(tokens, seed=0):
-        source = None
+    @memoized  # A source keeps its encoder's output, so each is encoded once.
+    def source_of(seed):
         if files.kind == "speech":
-            source = EncoderInput(
-                samples=np.random.default_rng(seed).standard_normal(4000, np.float32)
-            )
-        elif files.kind == "text-to-text":
-            source = EncoderInput(text(5 + 4 * seed, seed))
-        cache = model.open(source)
+            samples = np.random.default_rng(seed).standard_normal(4000, np.float32)
+            return EncoderInput(samples=samples)
+        return EncoderInput(text(5 + 4 * seed, seed)) if files.kind == "text-to-text" else None
+
+    @memoized
+    def encoded(source):
+        given = source.tokens if source.samples is None else files.features(source)
+        return module.get_encoder()(torch.tensor(given)[None])
+
+    def start(tokens, seed=0):
+        cache = model.open(source := source_of(seed))
         sources[id(cache)] = source
         if tokens:
             assert not len(model.forward([chain(cache, tokens, 0)]))
@@ -73,8 +78,7 @@ def subject(request, load, checkpoint):
             if source is None:
                 output = module(ids)
             else:
-                read = source.tokens if source.samples is None else files.features(source)
-                output = module(torch.tensor(read)[None], decoder_input_ids=ids)
+                output = module(encoder_outputs=encoded(source), decoder_input_ids=ids)
         expected = output.logits[0, -len(logits) :].numpy()
         np.testing.assert_allclose(on_host(logits), expected, atol=2e-3 * expected.std(), rtol=0)
 
@@ -82,68 +86,68 @@ def subject(request, load, checkpoint):
 
 
 @pytest.fixture
-def branching(subject):
-    if subject.model.shape != "tree":
-        pytest.skip("It checks only chains.")
-    return subject
+def branching(runtime):
+    if runtime.model.shape != "tree":
+        pytest.skip("It verifies only chains.")
+    return runtime
 
 
-def test_text_has_the_logits_of_transformers_however_it_is_cut_into_passes(subject):
-    cache, tokens = subject.start([]), text(40)
+def test_text_has_the_logits_of_transformers_however_it_is_cut_into_passes(runtime):
+    cache, tokens = runtime.start([]), text(40)
     for size in (7, 1, 1, 25, 6):
         new = tokens[cache.length :][:size]
-        subject.check(subject.model.forward([chain(cache, new, size)]), cache, new)
+        runtime.check(runtime.model.forward([chain(cache, new, size)]), cache, new)
         cache.commit(range(size))
     assert (cache.tokens, cache.length, cache.pending) == (tokens, 40, 0)
 
 
 @pytest.mark.parametrize("accepted", [0, 2, 4])
-def test_rejected_guesses_leave_no_trace(subject, accepted):
-    cache = subject.start(text(30))
-    subject.model.forward([chain(cache, [1, 2], 0)])
-    subject.check(subject.model.forward([Segment(cache, [3, 4], [1, 2], 1)]), cache, [1, 2, 3, 4])
+def test_rejected_draft_tokens_leave_no_trace(runtime, accepted):
+    cache = runtime.start(text(30))
+    runtime.model.forward([chain(cache, [1, 2], 0)])
+    runtime.check(runtime.model.forward([Segment(cache, [3, 4], [1, 2], 1)]), cache, [1, 2, 3, 4])
     assert (cache.length, cache.pending) == (30, 4)
     cache.commit(range(accepted))
     assert cache.tokens == text(30) + [1, 2, 3, 4][:accepted]
-    subject.check(subject.model.forward([chain(cache, [7], 1)]), cache, [7])
+    runtime.check(runtime.model.forward([chain(cache, [7], 1)]), cache, [7])
 
 
 @pytest.mark.parametrize("length", [0, 3, 29, 99])
-def test_truncated_cache_keeps_nothing_of_what_was_cut(subject, length):
-    cache = subject.start(text(30))
-    subject.model.forward([chain(cache, [1, 2], 0)])
+def test_truncated_cache_keeps_nothing_of_what_was_cut(runtime, length):
+    cache = runtime.start(text(30))
+    runtime.model.forward([chain(cache, [1, 2], 0)])
     cache.truncate(length)
     assert (cache.tokens, cache.pending) == (text(30)[:length], 0)
-    subject.check(subject.model.forward([chain(cache, [7], 1)]), cache, [7])
+    runtime.check(runtime.model.forward([chain(cache, [7], 1)]), cache, [7])
 
 
 @pytest.mark.parametrize("length", [0, 3, 65, 99])
-def test_prefix_and_its_original_go_on_without_each_other(subject, length):
-    model, cache = subject.model, subject.start(text(70))
+def test_prefix_and_its_original_go_on_without_each_other(runtime, length):
+    model, cache = runtime.model, runtime.start(text(70))
     model.forward([chain(cache, [1, 2], 0)])
-    copy = subject.prefix(cache, length)
+    copy = runtime.prefix(cache, length)
     assert (copy.tokens, copy.pending, cache.pending) == (text(70)[:length], 0, 2)
     logits = model.forward([chain(copy, [7, 8], 2), Segment(cache, [3], [1], 1)])
-    subject.check(logits[:2], copy, [7, 8])
-    subject.check(logits[2:], cache, [1, 2, 3])
+    runtime.check(logits[:2], copy, [7, 8])
+    runtime.check(logits[2:], cache, [1, 2, 3])
 
 
-def test_bytes_cover_the_keys_and_values_of_a_longer_text(subject):
-    short, long = subject.start([5]), subject.start(text(150))
+def test_bytes_cover_the_keys_and_values_of_a_longer_text(runtime):
+    short, long = runtime.start([5]), runtime.start(text(150))
     assert long.bytes - short.bytes >= 80 * 2 * 2 * 24 * 4  # Tokens, layers, two of width, float32.
     assert short.bytes > 0
 
 
-def test_segments_of_one_pass_do_not_see_each_other(subject):
-    caches = [subject.start(text(length, seed), seed) for seed, length in enumerate((30, 0, 9, 9))]
+def test_segments_of_one_pass_do_not_see_each_other(runtime):
+    caches = [runtime.start(text(length, seed), seed) for seed, length in enumerate((30, 0, 9, 9))]
     for shapes in ([(3, 2), (25, 1), (2, 0), (4, 4)], [(1, 1)] * 4):
         pairs = zip(caches, shapes, strict=True)
         segments = [chain(cache, text(size, size), outputs) for cache, (size, outputs) in pairs]
-        logits = subject.model.forward(segments)
+        logits = runtime.model.forward(segments)
         for segment in segments:
             own, logits = logits[: segment.outputs], logits[segment.outputs :]
             if segment.outputs:
-                subject.check(own, segment.cache, segment.tokens)
+                runtime.check(own, segment.cache, segment.tokens)
             segment.cache.commit(range(len(segment.tokens)))
         assert not len(logits)
 
@@ -170,10 +174,10 @@ def test_kept_nodes_stay_pending_and_can_be_continued(branching):
     branching.check(logits[1:], cache, [5, 6, 8])
 
 
-def test_tokens_of_the_asked_groups_are_scored(subject):
-    model, tokens = subject.model, slice(2 * TOKEN_GROUP, 3 * TOKEN_GROUP)
+def test_tokens_of_the_asked_groups_are_scored(runtime):
+    model, tokens = runtime.model, slice(2 * TOKEN_GROUP, 3 * TOKEN_GROUP)
     whole, trimmed = (
-        on_host(model.forward([chain(subject.start([]), text(3), 3)], groups))
+        on_host(model.forward([chain(runtime.start([]), text(3), 3)], groups))
         for groups in ((), [2])
     )
     assert (trimmed.shape, trimmed.dtype) == ((3, model.vocabulary), np.float32)
@@ -181,17 +185,17 @@ def test_tokens_of_the_asked_groups_are_scored(subject):
 
 
 @pytest.mark.parametrize("path", [[1], [0, 0], [-1], [0, 1, 2]])
-def test_commit_of_what_is_no_branch_is_refused_and_changes_nothing(subject, path):
-    cache = subject.start([5])
-    subject.model.forward([chain(cache, [10, 11], 0)])
+def test_commit_of_what_is_no_branch_is_refused_and_changes_nothing(runtime, path):
+    cache = runtime.start([5])
+    runtime.model.forward([chain(cache, [10, 11], 0)])
     with pytest.raises(ValueError, match="branch"):
         cache.commit(path)
     cache.commit([0, 1])
     assert cache.tokens == [5, 10, 11]
 
 
-def test_refused_pass_leaves_nothing_pending_in_any_cache(subject):
-    model, good, bad = subject.model, subject.start([]), subject.start([])
+def test_refused_pass_leaves_nothing_pending_in_any_cache(runtime):
+    model, good, bad = runtime.model, runtime.start([]), runtime.start([])
     with pytest.raises(ValueError, match="vocabulary"):
         model.forward([chain(good, [1], 1), chain(bad, [model.vocabulary], 1)])
     with pytest.raises(ValueError, match="one parent for each"):
@@ -199,13 +203,13 @@ def test_refused_pass_leaves_nothing_pending_in_any_cache(subject):
     assert good.pending == bad.pending == 0
 
 
-def test_last_position_can_be_used_but_nothing_may_follow(subject):
-    model = subject.model
+def test_last_position_can_be_used_but_nothing_may_follow(runtime):
+    model = runtime.model
     if model.context > 1000:
         pytest.skip("Its positions are relative.")
-    cache = subject.start(text(model.context - 1))
+    cache = runtime.start(text(model.context - 1))
     tokens = [1, 2, 3] if model.shape == "tree" else [3]
     logits = model.forward([Segment(cache, tokens, [-1] * len(tokens), 1)])
-    subject.check(logits, cache, [3])
+    runtime.check(logits, cache, [3])
     with pytest.raises(ValueError, match="context"):
         model.forward([Segment(cache, [4], [0], 1)])

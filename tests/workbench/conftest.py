@@ -15,7 +15,7 @@ def target(checkpoint):
 
 @pytest.fixture(scope="session")
 def cousin(target, tmp_path_factory):
-    """The target with noise on its weights, so that it guesses right about half the time."""
+    """The target with noise on its weights, so that about half of its tokens are accepted."""
     folder = shutil.copytree(target, tmp_path_factory.mktemp("cousin") / "model")
     torch.manual_seed(0)
     weights = load_file(folder / "model.safetensors")

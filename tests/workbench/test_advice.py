@@ -12,77 +12,79 @@ import torch
 from foredraft import LLM, ForedraftError, theory
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.workbench.advice import costs, screening
-from foredraft.workbench.advice.forecast import Prices, forecast, steps
+from foredraft.workbench.advice.forecast import StepCosts, forecast, steps
 from foredraft.workbench.advice.recipes import recipes
 from foredraft.workbench.advice.screening import Candidate, screen
 from foredraft.workbench.advice.survey import Survey, spread
-from foredraft.workbench.advice.tracks import MAX_GAMMA, Track
+from foredraft.workbench.advice.traces import MAX_GAMMA, DraftTrace
 from foredraft.workbench.advice.verdict import Advice
+from foredraft.workbench.configuration import Configuration
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.subject import Subject
 
 CASES = [Case("Hello there", "talk", ""), Case("Count: 1 2 3 1 2 3 1 2", "count", "")]
 
 
 def surveyed(llm, names, cases=CASES, seconds=60, **options):
-    subject = Subject(llm, {"max_tokens": 60, "seed": 0, **options})
-    survey = Survey(subject, [Candidate(str(name)) for name in names])
+    config = Configuration(llm, {"max_tokens": 60, "seed": 0, **options})
+    survey = Survey(config, [Candidate(str(name)) for name in names])
     survey.load()
     survey.run(cases, seconds)
     return survey
 
 
-def foreseen_steps(survey, name, gamma):
-    return [1 + len(list(steps(s.tracks[str(name)], s.room, gamma))) for s in survey.scored]
+def predicted_steps(survey, name, gamma):
+    return [1 + len(list(steps(s.traces[str(name)], s.max_tokens, gamma))) for s in survey.scored]
 
 
 def real_steps(survey, name, gamma):
-    subject = survey.subject.but(draft=name, gamma=gamma)
-    return [subject.answer(each.case).stats.steps for each in survey.scored]
+    config = survey.config.with_options(draft=name, gamma=gamma)
+    return [config.answer(each.case).stats.steps for each in survey.scored]
 
 
 @pytest.fixture
-def priced(monkeypatch):
-    """priced(c, v): a guess takes c seconds, and a pass of the target v(rows)."""
+def with_costs(monkeypatch):
+    """with_costs(c, v): a draft token takes c seconds, and a target pass v(tokens)."""
 
-    def price(guess, rows):
-        monkeypatch.setattr(costs, "_guess_seconds", lambda draft: guess)
-        monkeypatch.setattr(costs, "_pass_seconds", lambda target, count: rows(count))
+    def set_costs(draft_token, target_pass):
+        monkeypatch.setattr(costs, "_draft_token_seconds", lambda draft: draft_token)
+        monkeypatch.setattr(costs, "_pass_seconds", lambda target, count: target_pass(count))
 
-    return price
+    return set_costs
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "repetition_penalty": 1.2}])
-def test_one_answer_foretells_the_engines_steps_at_every_gamma(llm, cousin, options):
+def test_one_answer_predicts_the_engines_steps_at_every_gamma(llm, cousin, options):
     survey = surveyed(llm, [cousin, "lookup", "self:skip"], **options)
     for gamma in (1, 3, 8):
-        assert foreseen_steps(survey, cousin, gamma) == real_steps(survey, cousin, gamma)
+        assert predicted_steps(survey, cousin, gamma) == real_steps(survey, cousin, gamma)
     for name in ("lookup", "self:skip"):
-        foreseen, real = foreseen_steps(survey, name, 3), real_steps(survey, name, 3)
-        assert sum(foreseen) == pytest.approx(sum(real), rel=0.08)
+        predicted, real = predicted_steps(survey, name, 3), real_steps(survey, name, 3)
+        assert sum(predicted) == pytest.approx(sum(real), rel=0.08)
 
 
 @pytest.mark.parametrize(("kind", "runtime"), [("t5", "native"), ("gpt2", "torch")])
-def test_other_kinds_of_model_are_foretold_too(checkpoint, kind, runtime):
+def test_other_kinds_of_model_are_predicted_too(checkpoint, kind, runtime):
     model = checkpoint(kind, eos_token_id=None)
     survey = surveyed(LLM(model, draft="none", runtime=runtime, threads=1), [model], max_tokens=24)
-    assert foreseen_steps(survey, model, 4) == real_steps(survey, model, 4)
+    assert predicted_steps(survey, model, 4) == real_steps(survey, model, 4)
     assert survey.ratings()[0].overall.band == "excellent"
 
 
-def test_a_draft_has_no_guess_past_its_context(llm, checkpoint):
+def test_a_draft_model_drafts_nothing_past_its_context(llm, checkpoint):
     draft = checkpoint(max_position_embeddings=36)
-    near, beyond = (each.tracks[str(draft)] for each in surveyed(llm, [draft]).scored)
-    assert near.offered[0] > near.offered[-1] == 0
-    assert not any(beyond.offered)
+    near, beyond = (each.traces[str(draft)] for each in surveyed(llm, [draft]).scored)
+    assert near.drafted[0] > near.drafted[-1] == 0
+    assert not any(beyond.drafted)
 
 
 @pytest.mark.parametrize("alpha", [0.4, 0.6, 0.8])
-def test_independent_guesses_give_the_formula(alpha):
+def test_independent_acceptances_give_the_formula(alpha):
     hits = (np.random.default_rng(0).random(8000) < alpha).tolist()
-    right = [[*hits[at : at + MAX_GAMMA], False].index(False) for at in range(len(hits))]
-    passes = [1 + 0.05 * guesses for guesses in range(MAX_GAMMA + 1)]
-    found = forecast([(Track([MAX_GAMMA] * len(hits), right), 10**6)], Prices(passes, 0.1, 0))
+    accepted = [[*hits[at : at + MAX_GAMMA], False].index(False) for at in range(len(hits))]
+    passes = [1 + 0.05 * drafted for drafted in range(MAX_GAMMA + 1)]
+    found = forecast(
+        [(DraftTrace([MAX_GAMMA] * len(hits), accepted), 10**6)], StepCosts(passes, 0.1, 0)
+    )
     formula = [theory.speedup(alpha, gamma, 0.1, cost) for gamma, cost in enumerate(passes)]
     assert found.speedup_by_gamma == pytest.approx(formula, rel=0.03)
     assert abs(found.gamma - theory.best_gamma(alpha, 0.1, passes.__getitem__, MAX_GAMMA)) <= 1
@@ -90,13 +92,15 @@ def test_independent_guesses_give_the_formula(alpha):
     assert found.band == {0.4: "poor", 0.6: "good", 0.8: "excellent"}[alpha]
 
 
-def test_a_draft_pays_for_reading_the_prompt():
-    perfect = Track([MAX_GAMMA] * 12, [MAX_GAMMA] * 12, reading_seconds=4.5)
-    assert forecast([(perfect, 99)], Prices([1] * (MAX_GAMMA + 1), 0, 0)).speedup == 11 / 5.5
+def test_a_draft_models_prefill_is_counted():
+    perfect = DraftTrace([MAX_GAMMA] * 12, [MAX_GAMMA] * 12, prefill_seconds=4.5)
+    assert forecast([(perfect, 99)], StepCosts([1] * (MAX_GAMMA + 1), 0, 0)).speedup == 11 / 5.5
 
 
-def test_candidates_are_ranked_and_gamma_stops_where_rows_get_dear(llm, target, cousin, priced):
-    priced(0.1, lambda rows: 1 if rows <= 4 else 9)
+def test_candidates_are_ranked_and_gamma_stops_where_verifying_gets_costly(
+    llm, target, cousin, with_costs
+):
+    with_costs(0.1, lambda tokens: 1 if tokens <= 4 else 9)
     survey = surveyed(llm, [cousin, target])
     advice = Advice("m", survey.candidates, survey=survey).as_json()
     assert [each["draft"] for each in advice["candidates"]] == [str(target), cousin]
@@ -109,20 +113,20 @@ def test_candidates_are_ranked_and_gamma_stops_where_rows_get_dear(llm, target, 
     assert best["cost_ratio"] == pytest.approx(0.1, rel=0.05)
 
 
-def test_it_says_when_nothing_will_help(llm, cousin, priced):
-    priced(0.5, lambda rows: rows)
+def test_it_says_when_nothing_will_help(llm, cousin, with_costs):
+    with_costs(0.5, lambda tokens: tokens)
     survey = surveyed(llm, [cousin, "lookup"])
     advice = Advice("m", survey.candidates, survey=survey).as_json()
     assert (advice["best"], advice["settings"]) == (None, {})
     assert advice["verdict"].startswith("Nothing will help")
-    assert "A guess is dear" in " ".join(advice["candidates"][1]["reasons"])
+    assert "A draft token is costly" in " ".join(advice["candidates"][1]["reasons"])
 
 
 def test_no_prompt_starts_once_the_time_is_up(llm):
     assert len(surveyed(llm, ["lookup"], seconds=0).scored) == 1
 
 
-def test_the_first_prompts_speak_for_every_task():
+def test_the_first_prompts_cover_every_task():
     cases = [Case(str(n), task, "") for n, task in enumerate("aaabbc")]
     assert "".join(case.category for case in spread(cases)) == "abcaba"
 
@@ -202,24 +206,27 @@ def test_other_engines_get_the_best_candidate_that_they_have():
 
 
 @pytest.mark.parametrize("lookup", [False, True])
-def test_the_transformers_settings_run_and_check_gamma_guesses(target, lookup):
+def test_the_transformers_settings_run_and_verify_gamma_draft_tokens(target, lookup):
     code = recipes(str(target), True, [], [rating("lookup" if lookup else str(target), True)])
     *setup, call = code["transformers"].splitlines()
     scope = {"inputs": {"input_ids": torch.tensor([[1, 2, 3, 4, 1, 2]]), "max_new_tokens": 6}}
     exec("\n".join(setup), scope)
-    rows = []
-    scope["model"].register_forward_hook(lambda _, __, output: rows.append(output.logits.shape[1]))
+    tokens = []
+    scope["model"].register_forward_hook(
+        lambda _, __, output: tokens.append(output.logits.shape[1])
+    )
     exec(call, scope)
-    assert rows[0] == 3
+    assert tokens[0] == 3
 
 
 @pytest.mark.parametrize(("repeats", "thin"), [(1, True), (12, False)])
-def test_a_gain_that_the_prompts_do_not_bear_out_is_not_recommended(llm, priced, repeats, thin):
-    priced(0.01, lambda rows: 0.8 + 0.2 * rows)
+def test_a_gain_that_the_prompts_do_not_confirm_is_not_recommended(llm, with_costs, repeats, thin):
+    with_costs(0.01, lambda tokens: 0.8 + 0.2 * tokens)
     survey = surveyed(llm, ["self:int8"], CASES[:1])
-    right = [[9] * 60, [9] * 60, [0, 1] * 30]
+    accepted = [[9] * 60, [9] * 60, [0, 1] * 30]
     survey.scored = repeats * [
-        replace(survey.scored[0], tracks={"self:int8": Track([9] * 60, each)}) for each in right
+        replace(survey.scored[0], traces={"self:int8": DraftTrace([9] * 60, each)})
+        for each in accepted
     ]
     advice = Advice("m", survey.candidates, survey=survey)
     found = advice.as_json()

@@ -5,30 +5,30 @@ from foredraft import LLM
 from foredraft.core.draft import Verdict
 from foredraft.verifiers.match import Match
 from foredraft.workbench.audit import Audit
+from foredraft.workbench.configuration import Configuration
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.subject import Subject
 
 CASES = [Case("Hello there", "talk", "line 1"), Case("Count: 1 2 3", "count", "line 2")]
 
 
 def audit(llm, samples=600, **options):
-    found = Audit(Subject(llm, {"max_tokens": 40, "seed": 0, "gamma": 3, **options}))
+    found = Audit(Configuration(llm, {"max_tokens": 40, "seed": 0, "gamma": 3, **options}))
     found.run(CASES, samples)
     return found
 
 
 class NoResidual:
-    """A classic slip: after a rejection it draws from p, and not from what p has over q."""
+    """A classic mistake: after a rejection it draws from p, and not from what p has over q."""
 
     exact, coupled = True, False
 
     def verify(self, draft, logits, sampler):
         tokens = []
-        for guess in draft.guesses:
+        for drafted in draft.guesses:
             p = sampler.distribution(logits[len(tokens)], tokens)
-            if not sampler.dice.chance(min(1, p[guess.token] / guess.q[guess.token])):
+            if not sampler.dice.chance(min(1, p[drafted.token] / drafted.q[drafted.token])):
                 break
-            tokens.append(guess.token)
+            tokens.append(drafted.token)
         p = sampler.distribution(logits[len(tokens)], tokens)
         return Verdict(list(range(len(tokens))), sampler.dice.pick(p))
 
@@ -107,14 +107,14 @@ def test_the_first_difference_has_its_place_and_its_margin(llm):
 
 def test_a_tie_passes_but_hides_no_later_difference(llm, monkeypatch):
     def judged(rule):
-        found = Audit(Subject(llm, {"max_tokens": 20, "draft": "lookup", "verify": rule}))
+        found = Audit(Configuration(llm, {"max_tokens": 20, "draft": "lookup", "verify": rule}))
         found.run(CASES[:1], 100)
         return found
 
     judged(rule := RunnerUp(*range(3, 12)))
     first, *later = rule.margins
     assert max(later) > 1.01 * first
-    monkeypatch.setattr(Subject, "tolerance", lambda self, logits: 1.01 * first)
+    monkeypatch.setattr(Configuration, "tolerance", lambda self, logits: 1.01 * first)
     tied, wrong = judged(RunnerUp(3)), judged(RunnerUp(*range(3, 12)))
     assert (tied.passed, tied.first_difference.tie) == (True, True)
     assert not wrong.passed
@@ -124,8 +124,8 @@ def test_a_tie_passes_but_hides_no_later_difference(llm, monkeypatch):
 def test_torch_may_round_by_its_type_and_the_native_runtime_not_at_all(llm, target):
     logits = np.array([20, -np.inf, 3], np.float32)
     half = LLM(target, draft="lookup", runtime="torch", dtype="bfloat16", threads=1)
-    assert Subject(llm, {}).tolerance(logits) == 0
-    assert 0.25 <= Subject(half, {}).tolerance(logits) < 0.5  # Its steps there are 0.125.
+    assert Configuration(llm, {}).tolerance(logits) == 0
+    assert 0.25 <= Configuration(half, {}).tolerance(logits) < 0.5  # Its steps there are 0.125.
     assert audit(half).passed
 
 

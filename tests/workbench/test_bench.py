@@ -1,15 +1,15 @@
 import pytest
 
-from foredraft.workbench.bench import Run, Trial, as_json, contestant, race, summarize
+from foredraft.workbench.bench import Run, Trial, as_json, interleave, summarize, timed_decoder
 from foredraft.workbench.comparison import Comparison
+from foredraft.workbench.configuration import Configuration
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.subject import Subject
 
 
-def test_contestants_take_turns_at_going_first():
+def test_decoders_take_turns_at_going_first():
     calls = []
-    contestants = {name: lambda case, name=name: calls.append(name) for name in "ab"}
-    trials = list(race(contestants, [Case("x", "task", "")] * 3))
+    decoders = {name: lambda case, name=name: calls.append(name) for name in "ab"}
+    trials = list(interleave(decoders, [Case("x", "task", "")] * 3))
     assert "".join(calls) == "abbaab"
     assert all(list(trial.runs) == ["a", "b"] for trial in trials)
 
@@ -43,11 +43,11 @@ def test_answers_of_one_token_have_no_decoding_speed():
 
 def test_a_prompt_matches_only_if_every_repeat_does():
     answers = iter([[1], [1], [1], [2]])
-    contestants = {
+    decoders = {
         "plain": lambda case: Run([1], 1, 1, 1, 1),
         "fast": lambda case: Run(next(answers), 1, 1, 1, 1),
     }
-    trials = list(race(contestants, [Case("x", "task", "")] * 2, repeats=2))
+    trials = list(interleave(decoders, [Case("x", "task", "")] * 2, repeats=2))
     fast = summarize(trials)[-1][1]["fast"]
     assert (len(trials), fast.prompts, fast.matched) == (4, 2, 1)
 
@@ -55,7 +55,7 @@ def test_a_prompt_matches_only_if_every_repeat_does():
 @pytest.mark.parametrize("extra", [{}, {"beams": 2}])
 def test_acceptance_is_the_engines_own(llm, cousin, extra):
     options = {"draft": cousin, "gamma": 3, "max_tokens": 50, **extra}
-    trials = list(race({"ours": contestant(llm, **options)}, [Case("Hello", "task", "")]))
+    trials = list(interleave({"ours": timed_decoder(llm, **options)}, [Case("Hello", "task", "")]))
     figures, stats = summarize(trials)[-1][1]["ours"], llm.generate("Hello", **options).stats
     assert 0 < figures.alpha == pytest.approx(stats.alpha)
     assert figures.acceptance_by_depth == pytest.approx(stats.acceptance_by_depth)
@@ -65,7 +65,7 @@ def test_acceptance_is_the_engines_own(llm, cousin, extra):
 def test_the_prediction_is_the_formula_at_the_measured_costs(llm):
     plain = Run([1] * 5, 1, 5, 1, 4, pass_seconds=4)
     fast = Run([1] * 5, 1, 3, 1, 3.5, tries=(2, 4), pass_seconds=3, drafter_seconds={"d": 0.4})
-    subjects = {"plain": Subject(llm, {}), "fast": Subject(llm, {"gamma": 2})}
-    comparison = Comparison(subjects, [], [], [Trial("task", {"plain": plain, "fast": fast})])
+    configs = {"plain": Configuration(llm, {}), "fast": Configuration(llm, {"gamma": 2})}
+    comparison = Comparison(configs, [], [], [Trial("task", {"plain": plain, "fast": fast})])
     assert comparison.predictions() == [{"fast": pytest.approx(1.75 / (2 * 0.1 + 1.5))}]
     assert comparison.overall["fast"].step_seconds.other == pytest.approx(0.05)

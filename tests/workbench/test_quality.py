@@ -6,22 +6,22 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
 from foredraft.api.llm import runner_of
-from foredraft.workbench.bench import contestant, race
+from foredraft.workbench.bench import interleave, timed_decoder
+from foredraft.workbench.configuration import Configuration
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.quality import Quality, Tradeoff, judge, overlap
-from foredraft.workbench.subject import Subject
+from foredraft.workbench.quality import Quality, Tradeoff, overlap, score_quality
 
 CASES = [Case("Hello there", "talk", ""), Case("Count: 1 2 3", "count", "")]
 
 
 def trials(llm, cousin, **options):
     lossy = {"draft": cousin, "gamma": 4, "verify": "lenient", **options}
-    contestants = {
-        "plain": contestant(llm, **options),
-        "exact": contestant(llm, lenience=1, **lossy),
-        "loose": contestant(llm, lenience=0.01, **lossy),
+    decoders = {
+        "plain": timed_decoder(llm, **options),
+        "exact": timed_decoder(llm, lenience=1, **lossy),
+        "loose": timed_decoder(llm, lenience=0.01, **lossy),
     }
-    return list(race(contestants, CASES))
+    return list(interleave(decoders, CASES))
 
 
 def test_scores_are_the_libraries_own():
@@ -42,7 +42,7 @@ def test_other_scripts_are_scored_too(text, near):
 
 def test_greedy_divergence_is_the_mean_gap_to_the_targets_best_token(llm, cousin):
     done = trials(llm, cousin, max_tokens=12)
-    found = judge(target := Subject(llm, {}), CASES, done, "bleu", None)
+    found = score_quality(target := Configuration(llm, {}), CASES, done, "bleu", None)
     gaps = []
     for case, trial in zip(CASES, done, strict=True):
         prompt, answer = target.encode(case), trial.runs["loose"].token_ids
@@ -59,17 +59,19 @@ def test_greedy_divergence_is_the_mean_gap_to_the_targets_best_token(llm, cousin
 
 def test_sampled_divergence_is_near_zero_for_an_exact_rule(llm, cousin):
     options = {"max_tokens": 200, "temperature": 0.7, "top_k": 8, "seed": 0}
-    found = judge(Subject(llm, options), CASES, trials(llm, cousin, **options), "bleu", None)
+    found = score_quality(
+        Configuration(llm, options), CASES, trials(llm, cousin, **options), "bleu", None
+    )
     assert abs(found.qualities["exact"].divergence) < 0.06
 
 
 def test_references_count_only_if_every_prompt_has_one(llm, cousin):
-    done, target = trials(llm, cousin, max_tokens=30), Subject(llm, {})
+    done, target = trials(llm, cousin, max_tokens=30), Configuration(llm, {})
     loose = ["".join(text for text, _ in trial.runs["loose"].spans) for trial in done]
     cases = [replace(case, reference=text) for case, text in zip(CASES, loose, strict=True)]
-    found = judge(target, cases, done, "rouge-l", None)
+    found = score_quality(target, cases, done, "rouge-l", None)
     assert (found.against, found.qualities["loose"].rouge_l) == ("references", 100)
-    assert judge(target, [cases[0], CASES[1]], done, "rouge-l", None).against == "plain"
+    assert score_quality(target, [cases[0], CASES[1]], done, "rouge-l", None).against == "plain"
 
 
 @pytest.mark.parametrize(

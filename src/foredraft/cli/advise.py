@@ -35,9 +35,9 @@ def advise(
     from foredraft.workbench.advice.screening import require_room, screen
     from foredraft.workbench.advice.survey import Survey, spread
     from foredraft.workbench.advice.verdict import Advice
+    from foredraft.workbench.configuration import usable
     from foredraft.workbench.prompt_files import builtin_cases, read_cases
     from foredraft.workbench.report.files import require_writable
-    from foredraft.workbench.subject import usable
 
     _require_simple(shared)
     if not minutes > 0:
@@ -70,7 +70,7 @@ def advise(
         return survey
 
     survey = loading(prepare)
-    cases, skipped = usable([survey.subject], cases, limit)
+    cases, skipped = usable([survey.config], cases, limit)
     try:
         if survey.names:
             survey.run(cases, 60 * minutes)

@@ -31,7 +31,7 @@ def audit(
 
     from foredraft.workbench.audit import Audit
     from foredraft.workbench.audit_report import blocks
-    from foredraft.workbench.subject import usable
+    from foredraft.workbench.configuration import usable
 
     cases, skipped = usable([subject], cases)
     found = Audit(subject, skipped)

@@ -46,9 +46,9 @@ def bench(
     """Time plain against speculative decoding, for 128 new tokens unless told otherwise."""
     from foredraft.workbench.comparison import Comparison
     from foredraft.workbench.comparison_report import blocks
-    from foredraft.workbench.quality import METRICS, judge
+    from foredraft.workbench.configuration import usable
+    from foredraft.workbench.quality import METRICS, score_quality
     from foredraft.workbench.report import files
-    from foredraft.workbench.subject import usable
 
     require_one_of("metric", metric, METRICS)
     if max_loss is not None and not 0 <= max_loss < float("inf"):
@@ -66,7 +66,7 @@ def bench(
         if max_loss is not None or not all(each.exact for each in comparison.overall.values()):
             note("Scoring the answers' quality.")
             trials = comparison.trials
-            comparison.tradeoff = judge(
+            comparison.tradeoff = score_quality(
                 subjects["plain"], comparison.cases, trials, metric, max_loss
             )
     finally:  # Ctrl-C keeps the prompts that are done.

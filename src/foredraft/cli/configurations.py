@@ -15,7 +15,7 @@ from foredraft.cli.options import Shared, with_shared
 from foredraft.core.errors import InputError, gist, shown
 
 if TYPE_CHECKING:
-    from foredraft.workbench.subject import Subject
+    from foredraft.workbench.configuration import Configuration
 
 MAX_CONFIGURATIONS = 64
 
@@ -35,26 +35,26 @@ def configurations(base: Shared, compare: Sequence[str], sweep: Sequence[str]) -
     return found
 
 
-def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
+def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Configuration]":
     """Those that can share a loaded model do."""
     from foredraft.options.checks import RequestOptions
-    from foredraft.workbench.subject import Subject
+    from foredraft.workbench.configuration import Configuration
 
     defaults = {k: v for k, v in vars(Shared()).items() if k in RequestOptions.__annotations__}
     setups = {name: replace(each, **defaults) for name, each in configurations.items()}
-    subjects: dict[str, Subject] = {}
+    subjects: dict[str, Configuration] = {}
     for name, setup in setups.items():
         if name not in subjects:
             alike = {n: configurations[n] for n, other in setups.items() if other == setup}
             llm = _loader(setup, list(alike.values())).load()
             for other, each in alike.items():
                 given = {key: value for key, value in vars(each).items() if value is not None}
-                subjects[other] = Subject(llm, options_of(each), raw, given).twin()
+                subjects[other] = Configuration(llm, options_of(each), raw, given).twin()
                 subjects[other].load_drafts()
     return {name: subjects[name] for name in configurations}
 
 
-def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
+def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Configuration]":
     """Plain decoding comes first. It keeps the threads that an overlapped draft would take."""
     from foredraft.options.method import RULE_OF
 
@@ -62,7 +62,10 @@ def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[st
     off: dict[str, Any] = dict.fromkeys(("subdraft", *RULE_OF))
     plain = replace(base, draft=["none"], gamma="auto", verify="match", overlap=False, **off)
     subjects = load({**configurations, "plain": plain}, raw)
-    return {"plain": subjects.pop("plain").but(beams=subjects[first].beams).plain(), **subjects}
+    return {
+        "plain": subjects.pop("plain").with_options(beams=subjects[first].beams).plain(),
+        **subjects,
+    }
 
 
 def _loader(setup: Shared, alike: Sequence[Shared]) -> Shared:

@@ -59,10 +59,10 @@ def skip_search(
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Searching", total=60 * minutes)
             end = started + 60 * minutes
-            for finding in search.findings(end - min(search.warm_up(end), 15 * minutes)):
+            for timing in search.timings(end - min(search.warm_up(end), 15 * minutes)):
                 tried += 1
-                if best is None or finding.tokens_per_second > best.tokens_per_second:
-                    best = finding
+                if best is None or timing.tokens_per_second > best.tokens_per_second:
+                    best = timing
                     write_set(out, checkpoint, best.skipped)
                 title = f"{tried} sets, the best at {best.tokens_per_second:.1f} tokens/s"
                 bar.update(task, completed=time.monotonic() - started, description=title)

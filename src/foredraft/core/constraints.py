@@ -1,4 +1,4 @@
-"""Rules on which token may come next, such as a generation config asks for."""
+"""Logits processors, such as a generation config asks for."""
 
 import math
 from collections import Counter
@@ -11,12 +11,12 @@ from foredraft.core.draft import Logits
 from foredraft.core.scores import beside
 
 # Changes, in place, the scores of the token after a text. It keeps no state, since it is called for
-# guesses too. A draft's scores may cover fewer tokens than the target's.
+# draft tokens too. A draft model's scores may cover fewer tokens than the target's.
 Constraint = Callable[[Logits, list[int]], None]
 
 
 def suppress(tokens: Collection[int], positions: range | None = None) -> Constraint:
-    """Never these tokens, or not at these positions of the text."""
+    """Bans these tokens, everywhere or at these positions of the text."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         if positions is None or len(text) in positions:
@@ -35,7 +35,7 @@ def force(tokens: Collection[int], position: int) -> Constraint:
 
 
 def no_repeat(size: int, source: Sequence[int] | None = None) -> Constraint:
-    """No run of `size` tokens that the source, or else the text itself, already holds."""
+    """Bans any n-gram of this size that the source, or else the text itself, already holds."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         searched = text if source is None else source
@@ -71,7 +71,7 @@ def shift(amounts: Mapping[int, float]) -> Constraint:
 
 
 def discourage(start: int, presence: float, frequency: float) -> Constraint:
-    """Lowers the tokens that the text holds from `start` on: once, and again for each time."""
+    """The presence and frequency penalties, over the text from `start` on."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         counts = Counter(text[start:])

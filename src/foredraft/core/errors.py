@@ -1,11 +1,11 @@
-"""Errors that name their cause and their cure."""
+"""Errors that name their cause and what to do."""
 
 import traceback
 from collections.abc import Collection
 
 
 class ForedraftError(Exception):
-    """Something that the user can mend."""
+    """Something that the user can fix."""
 
 
 class InputError(ForedraftError, ValueError):

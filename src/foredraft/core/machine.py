@@ -46,13 +46,13 @@ def in_units(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def _control_groups(root: Path, policy: str) -> Iterator[Path]:
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The process's group and its ancestors, in version 2's tree and in version 1's."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, policies, name = line.split(":", 2)
-            if not policies or policy in policies.split(","):
-                mount = root / "sys/fs/cgroup" / (policy if policies else "")
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
                 group = Path(name.lstrip("/"))
                 yield from (mount / part for part in (group, *group.parents))
 

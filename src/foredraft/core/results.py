@@ -1,11 +1,11 @@
-"""What a request gives back."""
+"""What a request returns."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
-# A guess was accepted; a correction replaced a wrong one; a bonus token followed the last guess
-# of a branch; a plain token came from a step without guesses.
+# "guess" is an accepted draft token, a correction replaced a rejected one, a bonus token followed
+# a fully accepted branch, and a plain token came from a step without a draft.
 Origin = Literal["guess", "correction", "bonus", "plain"]
 
 
@@ -19,7 +19,7 @@ class DrafterStats:
 @dataclass(frozen=True)
 class Stats:
     prompt_tokens: int
-    cached_tokens: int  # Of the prompt, those that were not computed again.
+    cached_tokens: int  # Of the prompt, those that came from the prefix cache.
     new_tokens: int
     steps: int  # Passes of the target that gave tokens.
     drafted: int
@@ -29,8 +29,8 @@ class Stats:
     tokens_per_second: float  # After the first token.
     prefill_seconds: float
     decode_seconds: float
-    alpha: float  # How often the text went on with a guess, where there was one to go on with.
-    acceptance_by_depth: list[float]  # The same, for the first guess of a step, the second...
+    alpha: float  # How often a draft token was accepted, given that those before it were.
+    acceptance_by_depth: list[float]  # The same, at each depth of the draft.
     drafters: dict[str, DrafterStats]
     pass_seconds: float = 0.0  # Of decode_seconds, those in the target's passes.
     accepted_prediction_tokens: int = 0  # Of a prediction, those that the answer holds too,
@@ -51,7 +51,7 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
-    exact: bool = True  # Whether it was made by a rule that keeps the target's distribution.
+    exact: bool = True  # Whether the verification rule keeps the target's distribution.
     logprobs: list[Logprob] | None = None  # One for each token, if they were asked for.
 
     def to_dict(self) -> dict[str, Any]:
@@ -66,5 +66,5 @@ class Piece:
     token_id: int
     origin: Origin
     result: Result | None = field(default=None, repr=False)  # On the last piece.
-    drafter: str = ""  # Whose guess it was.
+    drafter: str = ""  # The one that drafted it.
     logprob: Logprob | None = None

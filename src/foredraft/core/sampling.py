@@ -28,7 +28,7 @@ class Sampling:
 
 
 class Dice(Protocol):
-    """Fresh randomness, for the rules that keep the distribution but not the seed's tokens."""
+    """Fresh randomness, for verification rules that keep the distribution but not the tokens."""
 
     def chance(self, probability: float) -> bool: ...
 
@@ -41,7 +41,7 @@ class SeededDice:
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """So that a second try has the luck of the first, which keeps it unbiased."""
+        """A retry then gets the same random numbers, which keeps it unbiased."""
         state = self._random.bit_generator.state
         try:
             yield
@@ -62,7 +62,7 @@ def _stream(sampling: Sampling, purpose: int, position: int) -> np.random.Genera
 
 
 class Sampler:
-    """Samples what follows a text and a branch of guesses after it.
+    """Samples what follows a text and a branch of draft tokens after it.
 
     A draw is the arg-max of the scores plus Gumbel noise. The noise depends only on the seed, the
     position and the token, so the draw is the same however the position was reached.
@@ -97,11 +97,11 @@ class Sampler:
 
     @property
     def steers(self) -> bool:
-        """Whether the text so far bears on the scores, beyond what the model makes of it."""
+        """Whether a penalty or a constraint changes the logits."""
         return bool(self._constraints) or self.sampling.repetition_penalty != 1
 
     def draw(self, logits: Logits, branch: Sequence[int]) -> int:
-        """The token that plain decoding would write after the text and the branch."""
+        """The token that plain decoding would sample after the text and the branch."""
         scores = self.tilted(logits, branch)
         return _finite(int(scores.argmax()), scores)
 
@@ -136,13 +136,15 @@ class Sampler:
         return weights
 
     def noise(self, depth: int) -> Logits:
-        """Gumbel noise times the temperature, for the token `depth` guesses after the text."""
+        """Gumbel noise times the temperature, for the position `depth` tokens past the text."""
         position = len(self.text) + depth
         if position not in self._noise:
             for passed in [at for at in self._noise if at < len(self.text)]:
                 del self._noise[passed]
-            waits = _stream(self.sampling, _NOISE, position).standard_exponential(self._vocabulary)
-            gumbel = -np.log(np.maximum(waits.astype(np.float32), np.float32(1e-30)))
+            exponential = _stream(self.sampling, _NOISE, position).standard_exponential(
+                self._vocabulary
+            )
+            gumbel = -np.log(np.maximum(exponential.astype(np.float32), np.float32(1e-30)))
             self._noise[position] = gumbel * np.float32(self.sampling.temperature)
         return self._noise[position]
 

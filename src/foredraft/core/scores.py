@@ -1,4 +1,4 @@
-"""The few operations on logits that NumPy and a device's arrays spell differently.
+"""The few operations on logits that NumPy and a device's arrays implement differently.
 
 Logits are NumPy arrays, or arrays on a device that index, compare and add as those do. A runtime
 that returns the latter registers its own versions of these functions, and the scores never have to
@@ -29,7 +29,7 @@ def on_host(scores: Logits) -> Logits:
 
 @singledispatch
 def beside(scores: Logits, values: NDArray[Any]) -> NDArray[Any]:
-    """The values, where the scores are."""
+    """The values, on the device of the scores."""
     return values
 
 

@@ -1,4 +1,4 @@
-"""What `transcribe` gives back, and its form as subtitles."""
+"""What `transcribe` returns, and its form as subtitles."""
 
 import html
 import re
@@ -25,12 +25,12 @@ class TimedText:
 @dataclass(frozen=True)
 class Transcription:
     text: str
-    language: str | None  # The spoken language's code. None if there was no speech to tell it by.
+    language: str | None  # The spoken language's code. None if there was no speech to detect it in.
     segments: list[TimedText]
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
-    exact: bool = True  # False if a lossy rule let a draft change it.
+    exact: bool = True  # False under a lossy verification rule.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -55,7 +55,7 @@ class Call:
         return [tokens[real].tolist() for tokens, real in pairs]
 
     def sources(self) -> list[tuple[EncoderInput, Tensor]]:
-        """For each prompt, what the encoder read, where that is known, and the states it gave."""
+        """For each prompt, the encoder's input, where that is known, and its hidden states."""
         copies = self.config.num_return_sequences
         states = self.kwargs["encoder_outputs"].last_hidden_state[::copies]
         mask, sources = self.kwargs.get("attention_mask"), []
@@ -85,7 +85,7 @@ class Call:
         if config.cache_implementation not in (None, "dynamic"):
             return f"it asks for a {config.cache_implementation} cache"
         if self._method_options()["synced_gpus"]:
-            return "it keeps several processes in step"
+            return "it synchronizes several processes"
         if self.model.training:
             return "the model is in training mode, which model.eval() ends"
         return self._odd_layout()

@@ -36,7 +36,7 @@ def accelerate(
     draft_device: str | None = None,
     trust_remote_code: bool = False,
 ) -> Callable[..., Any]:
-    """A decoding method for generate(). Keep it between calls: it holds the loaded drafts."""
+    """A decoding method for generate(). Keep it between calls: it holds the draft models."""
     if _WITHOUT_TORCH:
         raise TorchMissingError(
             "accelerate needs torch. Install it with: pip install 'foredraft[torch]'"
@@ -62,7 +62,7 @@ class _Accelerator:
     def __init__(self, build: Callable[[Any], "Speculator"]) -> None:
         self._build = build
         self._speculators: WeakKeyDictionary[Any, Speculator] = WeakKeyDictionary()
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._lock = threading.Lock()
 
     def __call__(
@@ -87,12 +87,12 @@ class _Accelerator:
         )
         if not (obstacle := call.obstacle()):
             speculator = self._speculator(model)
-            if speculator.target.shape == "plain":  # The runtime has said why.
+            if speculator.target.shape == "plain":  # The runtime has logged why.
                 return call.hand_back()
             if not (obstacle := speculator.obstacle(call)):
                 return speculator.generate(call)
-        if obstacle not in self._said:
-            self._said.add(obstacle)
+        if obstacle not in self._logged:
+            self._logged.add(obstacle)
             log.warning("transformers decodes this call, without speculation: %s.", obstacle)
         return call.hand_back()
 

@@ -1,4 +1,4 @@
-"""A draft whose tokenizer is the target's, but for the ids of some tokens.
+"""A draft model whose tokenizer is the target's, but for the ids of some tokens.
 
 Whisper large-v3 added a language, for one, and so moved every timestamp up by one.
 """
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foredraft.core.contracts import Cache, EncoderInput, Model, Segment
+from foredraft.core.contracts import Cache, EncoderInput, LimitedRollback, Model, Segment
 from foredraft.core.draft import Logits
 from foredraft.core.scores import beside
 
@@ -32,6 +32,10 @@ class RenumberedCache:
         self.inner.commit(nodes, keep)
         self.tokens += [self.pending_tokens[node] for node in nodes]
         self.pending_tokens = [self.pending_tokens[node] for node in keep]
+
+    def restorable(self, length: int) -> int:
+        inner = self.inner
+        return inner.restorable(length) if isinstance(inner, LimitedRollback) else length
 
     def truncate(self, length: int) -> None:
         self.inner.truncate(length)

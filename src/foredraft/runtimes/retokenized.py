@@ -1,17 +1,27 @@
-"""A draft with another tokenizer, made to look like one that has the target's.
+"""Adapts a draft model with another tokenizer to the target's vocabulary.
 
-The draft reads the same text in its own tokens. Each of its likeliest next tokens is then text
-again, and counts for the target's token that such a text would begin with. Trees, sampling and the
-rules need to know none of this.
+The draft model is given the same text in its own tokens. Each of its likeliest next tokens is
+decoded to text, and counts for the target's token that such a text would begin with. Trees,
+sampling and verification need to know none of this.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from foredraft.core.contracts import PREFILL_CHUNK, Cache, EncoderInput, Model, Segment, chain
+from foredraft.core.contracts import (
+    PREFILL_CHUNK,
+    Cache,
+    EncoderInput,
+    LimitedRollback,
+    Model,
+    Segment,
+    chain,
+)
 from foredraft.core.draft import Logits
 from foredraft.core.scores import top_k
 from foredraft.hub.tokenizer import Tokenizer
@@ -20,11 +30,13 @@ from foredraft.runtimes.slots import SlotCache
 _WIDTH = 24  # Of the draft's next tokens, those that are translated.
 _LONGEST_WORD = 16  # Tokens. A script without spaces is cut into words this long.
 
-Opinion = list[tuple[int, float]]  # The draft's next tokens and their probabilities.
+TopTokens = list[tuple[int, float]]  # The draft model's next tokens and their probabilities.
+# Yields each segment that the inner model must run, and is sent that segment's logits.
+InnerPasses = Generator[Segment, Logits, None]
 
 
 class RetokenizedCache(SlotCache):
-    """The target's tokens, over a cache that holds the draft's as far as some word's start.
+    """The target's tokens, over a KV cache that holds the draft model's up to some word's start.
 
     The last word stays out of it, since its next letters may change how all of it is tokenized.
     """
@@ -33,14 +45,27 @@ class RetokenizedCache(SlotCache):
         super().__init__()
         self.inner = inner
         self.marks = [(0, 0)]  # Where words start: the length here, and the inner length there.
-        self.forget_step()
+        self.clear_step()
 
-    def forget_step(self) -> None:
+    def clear_step(self) -> None:
         self.inner.commit([])
         self.tail: int | None = None  # Where the text that is not in the inner cache starts.
         self.backlog: list[int] = []  # Whole words, which lead this step's inner branches.
         self.nodes: dict[tuple[int, ...], int] = {}  # Inner pending nodes, by their branches.
-        self.opinions: dict[tuple[int, ...], Opinion] = {}
+        self.top_tokens: dict[tuple[int, ...], TopTokens] = {}
+
+    def restorable(self, length: int) -> int:
+        """The inner cache can be cut only at a mark."""
+        inner = self.inner
+        return next(
+            mark
+            for mark, inner_length in reversed(self.marks)
+            if mark <= length
+            and (
+                not isinstance(inner, LimitedRollback)
+                or inner.restorable(inner_length) == inner_length
+            )
+        )
 
     def branch(self, node: int) -> list[int]:
         tokens = []
@@ -49,24 +74,24 @@ class RetokenizedCache(SlotCache):
             node = self.pending_parents[node]
         return tokens[::-1]
 
-    def _gather(self, first: int, sources: list[int]) -> None:
+    def _gather(self, first: int, slots: list[int]) -> None:
         if self.tail is not None:
             if self.backlog:
                 ends = range(1, len(self.backlog) + 1)
                 self.inner.commit([self.nodes[tuple(self.backlog[:end])] for end in ends])
             self.marks.append((self.tail, self.inner.length))
-        self.forget_step()
+        self.clear_step()
 
     def _release(self, first: int) -> None:
         while self.marks[-1][0] > first:
             self.marks.pop()
         self.inner.truncate(self.marks[-1][1])
-        self.forget_step()
+        self.clear_step()
 
 
 class Retokenized:
     def __init__(self, model: Model, own: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
-        self.vocabulary, self.context = vocabulary, 1 << 24  # It reads the end of a longer text.
+        self.vocabulary, self.context = vocabulary, 1 << 24  # It keeps the end of a longer text.
         self.weight_bytes = model.weight_bytes
         self.shape = model.shape
         self._model, self._own, self._target = model, own, target
@@ -78,29 +103,39 @@ class Retokenized:
         return RetokenizedCache(self._model.open())
 
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
+        """The segments share the inner model's passes. Outside a prefill, there is only one."""
         logits = np.full((sum(s.outputs for s in segments), self.vocabulary), -np.inf, np.float32)
-        rows = iter(logits)
-        for segment in segments:
-            cache = segment.cache
-            assert isinstance(cache, RetokenizedCache)
-            cache.add(segment)
-            if not segment.outputs:
-                self._read(cache, cache.tokens + cache.branch(cache.pending - 1), backlog=0)
-                continue
-            if cache.tail is None:
-                self._read(cache, cache.tokens, backlog=_LONGEST_WORD)
-            start = cache.tokens[cache.tail :]
-            nodes = range(cache.pending - segment.outputs, cache.pending)
-            branches = [
-                (*cache.backlog, *self._encode(start + cache.branch(node))) for node in nodes
-            ]
-            self._score(cache, branches)
-            for branch, row in zip(branches, rows, strict=False):
-                self._translate(cache, branch, row)
+        extensions = map(self._extend, segments, _by_segment(logits, segments))
+        waiting = {each: inner for each in extensions if (inner := next(each, None))}
+        while waiting:
+            batch, waiting = waiting, {}
+            inner_segments = list(batch.values())
+            outputs = _by_segment(self._model.forward(inner_segments), inner_segments)
+            for extension, inner_logits in zip(batch, outputs, strict=True):
+                with suppress(StopIteration):
+                    waiting[extension] = extension.send(inner_logits)
         return logits
 
-    def _read(self, cache: RetokenizedCache, text: list[int], backlog: int) -> None:
-        """Take in the text's whole words. A few are left to ride along with the next pass."""
+    def _extend(self, segment: Segment, logits: Logits) -> InnerPasses:
+        """Adds a segment to its cache, and fills in its logits."""
+        cache = segment.cache
+        assert isinstance(cache, RetokenizedCache)
+        cache.add(segment)
+        if not segment.outputs:
+            text = cache.tokens + cache.branch(cache.pending - 1)
+            yield from self._prefill(cache, text, backlog=0)
+            return
+        if cache.tail is None:
+            yield from self._prefill(cache, cache.tokens, backlog=_LONGEST_WORD)
+        start = cache.tokens[cache.tail :]
+        nodes = range(cache.pending - segment.outputs, cache.pending)
+        branches = [(*cache.backlog, *self._encode(start + cache.branch(node))) for node in nodes]
+        yield from self._score(cache, branches)
+        for branch, row in zip(branches, logits, strict=True):
+            self._translate(cache, branch, row)
+
+    def _prefill(self, cache: RetokenizedCache, text: list[int], backlog: int) -> InnerPasses:
+        """Prefills the text's whole words. Up to `backlog` tokens are left for the next pass."""
         done = cache.marks[-1][0]
         starts = range(len(text) - 1, max(done, len(text) - _LONGEST_WORD) - 1, -1)
         tail = next((at for at in starts if self._starts_word(text[at])), None)
@@ -113,7 +148,7 @@ class Retokenized:
             cache.marks = [(0, 0)]
         while len(tokens) > backlog:
             part, tokens = tokens[:PREFILL_CHUNK], tokens[PREFILL_CHUNK:]
-            self._model.forward([chain(inner, part, 0)])
+            yield chain(inner, part, 0)
             inner.commit(range(len(part)))
         cache.tail, cache.backlog = tail, tokens
 
@@ -126,8 +161,8 @@ class Retokenized:
         found = self._own.encode(text, len(text), add_special_tokens=False) or []
         return [token for token in found if token < self._model.vocabulary]
 
-    def _score(self, cache: RetokenizedCache, branches: list[tuple[int, ...]]) -> None:
-        """Get the draft's opinion after each branch and before its last token, in one pass."""
+    def _score(self, cache: RetokenizedCache, branches: list[tuple[int, ...]]) -> InnerPasses:
+        """Finds the top tokens after each branch and before its last token, in one pass."""
         room = self._model.context - cache.inner.length
         wanted = [*(b[:room] for b in branches), tuple(cache.backlog)]
         fresh = list(
@@ -150,17 +185,17 @@ class Retokenized:
         asked = [prefix for prefix in fresh if len(prefix) > len(cache.backlog)]
         parents = [cache.nodes.get(prefix[:-1], -1) for prefix in fresh]
         tokens = [prefix[-1] for prefix in fresh]
-        logits = self._model.forward([Segment(cache.inner, tokens, parents, len(asked))])
+        logits = yield Segment(cache.inner, tokens, parents, len(asked))
         for prefix, best, weights in zip(asked, *top_k(logits, _WIDTH), strict=True):
-            cache.opinions[prefix] = list(zip(best, weights, strict=True))
+            cache.top_tokens[prefix] = list(zip(best, weights, strict=True))
 
     def _translate(self, cache: RetokenizedCache, branch: tuple[int, ...], row: Logits) -> None:
-        chances: dict[int, float] = defaultdict(float)
-        for text, chance in self._continuations(cache, branch):
-            if (token := self._first_token(text)) is not None and chance > 0:
-                chances[token] += chance
-        for token, chance in chances.items():
-            row[token] = math.log(chance)
+        probabilities: dict[int, float] = defaultdict(float)
+        for text, probability in self._continuations(cache, branch):
+            if (token := self._first_token(text)) is not None and probability > 0:
+                probabilities[token] += probability
+        for token, probability in probabilities.items():
+            row[token] = math.log(probability)
 
     def _continuations(
         self, cache: RetokenizedCache, branch: tuple[int, ...]
@@ -168,21 +203,21 @@ class Retokenized:
         """Texts that may come next; None is the end.
 
         The target may have stopped inside one of the draft's tokens. So longer tokens that begin
-        like the last one compete with it, and offer the rest of themselves.
+        like the last one share its probability, and contribute the rest of their text.
         """
         finished = 1.0
         if branch and (last := self._piece(branch[-1])):
-            before = cache.opinions.get(branch[:-1], [])
+            before = cache.top_tokens.get(branch[:-1], [])
             longer = [
-                (piece[len(last) :], chance)
-                for token, chance in before
+                (piece[len(last) :], probability)
+                for token, probability in before
                 if (piece := self._piece(token)) and piece != last and piece.startswith(last)
             ]
             yield from longer
             if longer:
                 finished = dict(before).get(branch[-1], before[-1][1])
-        for token, chance in cache.opinions.get(branch, []):
-            yield self._piece(token), finished * chance
+        for token, probability in cache.top_tokens.get(branch, []):
+            yield self._piece(token), finished * probability
 
     def _piece(self, token: int) -> str | None:
         if token == self._ends[0]:
@@ -194,6 +229,11 @@ class Retokenized:
             return self._ends[1]
         starts = (text[:end] for end in range(len(text), 0, -1))
         return next((self._target_ids[s] for s in starts if s in self._target_ids), None)
+
+
+def _by_segment(logits: Logits, segments: Sequence[Segment]) -> list[Logits]:
+    ends = accumulate((segment.outputs for segment in segments), initial=0)
+    return [logits[start:end] for start, end in pairwise(ends)]
 
 
 def _is_chain(prefixes: list[tuple[int, ...]]) -> bool:

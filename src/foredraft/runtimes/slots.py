@@ -24,7 +24,7 @@ class SlotCache(ABC):
         return len(self.pending_tokens)
 
     def add(self, segment: Segment) -> None:
-        """Note the nodes that a pass has computed."""
+        """Record the nodes that a pass has computed."""
         self.pending_tokens.extend(segment.tokens)
         self.pending_parents.extend(segment.parents)
 
@@ -48,7 +48,7 @@ class SlotCache(ABC):
         self._release(self.length)
 
     @abstractmethod
-    def _gather(self, first: int, sources: list[int]) -> None:
+    def _gather(self, first: int, slots: list[int]) -> None:
         """Copy these ascending slots to those from `first` on. Later slots are then free."""
 
     @abstractmethod

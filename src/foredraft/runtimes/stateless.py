@@ -21,7 +21,7 @@ class TokenCache(SlotCache):
             node = self.pending_parents[node]
         return self.tokens + branch[::-1]
 
-    def _gather(self, first: int, sources: list[int]) -> None:
+    def _gather(self, first: int, slots: list[int]) -> None:
         pass
 
     def _release(self, first: int) -> None:
@@ -33,7 +33,7 @@ class Stateless:
     logits: Callable[[list[list[int]]], ArrayLike]  # A row for each text.
     vocabulary: int
     context: int = 1 << 20
-    weight_bytes: int = 1  # Only a draft's over the target's counts: a first guess at its cost.
+    weight_bytes: int = 1  # Only its ratio to the target's counts, as a first estimate of cost.
     shape: Shape = "tree"
 
     def open(self, source: EncoderInput | None = None) -> TokenCache:

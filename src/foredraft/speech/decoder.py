@@ -102,5 +102,5 @@ class WhisperDecoder:
     def _scores(self, tokens: list[int], source: EncoderInput) -> Logits:
         started = time.perf_counter()
         scores = self._runner.logits_after(TokenizedPrompt(tokens, source=source))
-        self.stats.listening_seconds += time.perf_counter() - started
+        self.stats.encoder_seconds += time.perf_counter() - started
         return scores

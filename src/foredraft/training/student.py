@@ -13,7 +13,7 @@ from foredraft.core.errors import ModelError
 from foredraft.core.machine import require_memory
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.requests.prompts import TokenizedPrompt
-from foredraft.runtimes.torch.loader import Placement, TorchLoader, _quietly, _stored_dtype
+from foredraft.runtimes.torch.loader import Placement, TorchLoader, quietly, stored_torch_dtype
 from foredraft.runtimes.torch.network import Network
 from foredraft.training.lesson import Terms
 
@@ -75,11 +75,11 @@ class Student:
 
     def save(self, folder: Path) -> None:
         """In the type that it came in, and in one file, so that one rename replaces it."""
-        module = self._module.to(_stored_dtype(self._checkpoint))
+        module = self._module.to(stored_torch_dtype(self._checkpoint))
         if not all(weight.isfinite().all() for weight in self.weights.values()):
             raise diverged()
         module.generation_config = type(module.generation_config)()  # It may not pass validation.
-        with _quietly():
+        with quietly():
             module.save_pretrained(folder, max_shard_size="1000GB")
         (folder / "generation_config.json").unlink(missing_ok=True)
         copy_settings(self._checkpoint, folder)

@@ -1,4 +1,4 @@
-"""Rules that decide which guesses stand."""
+"""Verification rules, which decide which draft tokens are accepted."""
 
 from typing import Any
 

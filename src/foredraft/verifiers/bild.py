@@ -17,15 +17,15 @@ class BigLittle:
     rollback: float = 2.0
 
     def length_rule(self) -> LengthRule:
-        """The small model writes for as long as it is confident."""
+        """The small model drafts for as long as it is confident."""
         return LengthRule(max_length=10, min_top_probability=self.fallback)
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         """Roll back to the first token whose −ln p exceeds the threshold, and replace it."""
         tokens: list[int] = []
-        for guess in draft.guesses:
-            p = sampler.confidences(logits[len(tokens)], tokens)[guess.token]
+        for drafted in draft.guesses:
+            p = sampler.confidences(logits[len(tokens)], tokens)[drafted.token]
             if not p > 0 or -math.log(p) > self.rollback:
                 break
-            tokens.append(guess.token)
+            tokens.append(drafted.token)
         return Verdict(list(range(len(tokens))), sampler.draw(logits[len(tokens)], tokens))

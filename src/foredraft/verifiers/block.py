@@ -1,4 +1,4 @@
-"""Block verification (Sun et al. 2024): a later guess can make up for an earlier one."""
+"""Block verification (Sun et al. 2024): it accepts or rejects draft tokens jointly."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,18 @@ class Block:
     coupled = False
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
-        """Keep the longest prefix of a chain that passes its test."""
-        tokens = [guess.token for guess in draft.guesses]
+        """Accept the longest prefix of a chain that passes its test."""
+        tokens = [drafted.token for drafted in draft.guesses]
         weight, kept, residual = 1.0, 0, None
-        for node, guess in enumerate(draft.guesses):
+        for node, drafted in enumerate(draft.guesses):
             p = sampler.distribution(logits[node], tokens[:node])
-            q = guess.drawn_from(len(p))
+            q = drafted.drawn_from(len(p))
             rest = np.maximum(weight * p - q, 0)
             if weight == 1:  # It passes for sure. If nothing is left, so does a longer one.
                 kept, residual = node, rest if rest.any() else p
             elif sampler.dice.chance((mass := rest.sum()) / (mass + (1 - weight))):
                 kept, residual = node, rest
-            if not (weight := min(1.0, weight * p[guess.token] / q[guess.token])):
+            if not (weight := min(1.0, weight * p[drafted.token] / q[drafted.token])):
                 break
         if residual is None or sampler.dice.chance(weight):
             kept, residual = len(tokens), sampler.distribution(logits[len(tokens)], tokens)

@@ -18,9 +18,9 @@ class Lenient:
         if not sampler.greedy or self.lenience == 1:  # At 1, not even a tie may pass.
             return by_rejection(draft, logits, sampler, self.lenience)
         tokens: list[int] = []
-        for guess in draft.guesses:
+        for drafted in draft.guesses:
             p = sampler.confidences(logits[len(tokens)], tokens)
-            if not p[guess.token] >= self.lenience * p.max():
+            if not p[drafted.token] >= self.lenience * p.max():
                 break
-            tokens.append(guess.token)
+            tokens.append(drafted.token)
         return Verdict(list(range(len(tokens))), sampler.draw(logits[len(tokens)], tokens))

@@ -12,7 +12,7 @@ class Match:
     coupled = True
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
-        """Follow the draft for as long as it holds what the target draws."""
+        """Accept draft tokens for as long as they equal what the target samples."""
         path: list[int] = []
         node = ROOT
         while True:

@@ -18,14 +18,14 @@ class Rejection:
 
 
 def by_rejection(draft: Draft, logits: Logits, sampler: Sampler, lenience: float = 1.0) -> Verdict:
-    """Accept each guess of a chain with probability min(1, p / (lenience q))."""
-    tokens = [guess.token for guess in draft.guesses]
-    for node, guess in enumerate(draft.guesses):
+    """Accept each draft token of a chain with probability min(1, p / (lenience q))."""
+    tokens = [drafted.token for drafted in draft.guesses]
+    for node, drafted in enumerate(draft.guesses):
         p = sampler.distribution(logits[node], tokens[:node])
-        q = guess.drawn_from(len(p))
-        if not sampler.dice.chance(min(1.0, p[guess.token] / (lenience * q[guess.token]))):
+        q = drafted.drawn_from(len(p))
+        if not sampler.dice.chance(min(1.0, p[drafted.token] / (lenience * q[drafted.token]))):
             residual = np.maximum(p - q, 0)
-            # Only rounding can reject a guess when p and q agree everywhere.
+            # Only rounding can reject a token when p and q agree everywhere.
             correction = sampler.dice.pick(residual if residual.any() else p)
             return Verdict(list(range(node)), correction)
     bonus = sampler.dice.pick(sampler.distribution(logits[len(tokens)], tokens))

@@ -1,4 +1,4 @@
-"""A whole block stands if the target is confident over it, on average."""
+"""A whole block is accepted if the target is confident over it, on average."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -14,17 +14,17 @@ class Threshold:
     coupled = True
 
     threshold: float = 0.9
-    # What is averaged: the target's top probability, or its probability of each guess.
+    # What is averaged: the target's top probability, or its probability of each draft token.
     threshold_of: str = "top"
-    _until: int = field(default=0, init=False)  # The target writes the text up to this length.
+    _until: int = field(default=0, init=False)  # The target decodes up to this length.
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
-        tokens, length = [guess.token for guess in draft.guesses], len(sampler.text)
+        tokens, length = [drafted.token for drafted in draft.guesses], len(sampler.text)
         if tokens and length >= self._until:
             if self._passes(tokens, logits, sampler):
                 return Verdict(list(range(len(tokens))), sampler.draw(logits[len(tokens)], tokens))
             self._until = length + len(tokens)
-        # Guesses that are its own choice anyway save it passes, and change nothing.
+        # Draft tokens that match its own choice save passes, and change nothing.
         return Match().verify(draft.within(max(self._until - length - 1, 0)), logits, sampler)
 
     def _passes(self, tokens: list[int], logits: Logits, sampler: Sampler) -> bool:

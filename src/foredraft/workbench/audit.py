@@ -16,11 +16,12 @@ from foredraft.core.sampling import Sampler
 from foredraft.core.scores import log_softmax
 from foredraft.drafters.context import DraftContext, Node
 from foredraft.drafters.lookup import Lookup
-from foredraft.workbench.bias import BiasTest, Finding, Mask
+from foredraft.workbench.bias import BiasResult, BiasTest, Mask
+from foredraft.workbench.configuration import Configuration, Skipped
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.subject import Skipped, Subject
 
 _CONTEXT_TOKENS = 12
+_LOOKUP_SET = "those that lookup guesses"  # A value of the released JSON.
 
 log = logging.getLogger("foredraft")
 
@@ -38,32 +39,32 @@ class Difference:
     after: str  # The text just before it.
     plain: Token | None  # None if that answer had ended.
     speculative: Token | None
-    margin: float | None  # Of plain's score over the other's. None if that one cannot be drawn.
+    margin: float | None  # Plain's logit less the other's. None if that one cannot be sampled.
     tolerance: float
     tie: bool
 
 
 @dataclass
 class Audit:
-    subject: Subject
+    config: Configuration
     skipped: Sequence[Skipped] = ()
     prompts: int = 0
     tokens: int = 0
     drafted: int = 0
     accepted: int = 0
     differences: list[Difference] = field(default_factory=list)  # At most one for each prompt.
-    distribution: Finding | None = None
-    impossible: Difference | None = None  # A sampled token that the target would never draw.
+    distribution: BiasResult | None = None
+    impossible: Difference | None = None  # A sampled token that the target would never sample.
     complete: bool = False
 
     def run(self, cases: Sequence[Case], samples: int) -> None:
         """Where a seed does not fix the tokens, they are compared at temperature 0."""
-        subject = self.subject
-        free = not (subject.coupled or subject.sampler(subject.encode(cases[0])).greedy)
+        config = self.config
+        seedless = not (config.coupled or config.sampler(config.encode(cases[0])).greedy)
         for case in cases:
-            self._compare(subject.but(temperature=0) if free else subject, case)
+            self._compare(config.with_options(temperature=0) if seedless else config, case)
             log.info("%d of %d: %s", self.prompts, len(cases), case.category)
-        if free:
+        if seedless:
             self._sample(cases, samples)
         self.complete = True
 
@@ -84,7 +85,7 @@ class Audit:
             "version": 1,
             "passed": self.passed and self.complete,
             "complete": self.complete,
-            "exact_rule": self.subject.exact,
+            "exact_rule": self.config.exact,
             "prompts": self.prompts,
             "matched": self.prompts - len(self.differences),
             "ties": sum(each.tie for each in self.differences),
@@ -97,96 +98,104 @@ class Audit:
             "skipped": [asdict(each) for each in self.skipped],
         }
 
-    def _answer(self, subject: Subject, case: Case) -> Result:
-        result = subject.answer(case)
+    def _answer(self, config: Configuration, case: Case) -> Result:
+        result = config.answer(case)
         self.drafted += result.stats.drafted
         self.accepted += result.stats.accepted
         return result
 
-    def _compare(self, subject: Subject, case: Case) -> None:
-        plain, ours = subject.plain().answer(case).token_ids, self._answer(subject, case).token_ids
+    def _compare(self, config: Configuration, case: Case) -> None:
+        plain, ours = config.plain().answer(case).token_ids, self._answer(config, case).token_ids
         if plain != ours:
-            find = _beam_difference if subject.beams > 1 else _difference
-            self.differences.append(find(subject, case, plain, ours))
+            find = _beam_difference if config.beams > 1 else _difference
+            self.differences.append(find(config, case, plain, ours))
         self.prompts += 1
         self.tokens += len(ours)
 
     def _sample(self, cases: Sequence[Case], samples: int) -> None:
         """Takes the first `samples` tokens, so that no token decides whether it counts."""
-        seed, read = self.subject.options["seed"], 0
+        seed, scored = self.config.options["seed"], 0
         test = BiasTest(seed)
         for turn, case in enumerate(itertools.cycle(cases)):
-            subject = self.subject.but(seed=(seed + turn) % 2**64)
-            tokens = self._answer(subject, case).token_ids[: samples - read]
-            self._score(subject, case, tokens, test)
-            log.info("%d of %d sampled tokens", read := read + len(tokens), samples)
-            if read == samples:
+            config = self.config.with_options(seed=(seed + turn) % 2**64)
+            tokens = self._answer(config, case).token_ids[: samples - scored]
+            self._score(config, case, tokens, test)
+            log.info("%d of %d sampled tokens", scored := scored + len(tokens), samples)
+            if scored == samples:
                 break
-        self.distribution = test.finding() if len(test) else None
+        self.distribution = test.result() if len(test) else None
 
-    def _score(self, subject: Subject, case: Case, tokens: list[int], test: BiasTest) -> None:
-        reader = subject.reader(case)
-        sampler, lookup = subject.sampler(reader.prompt), Lookup()
-        context = DraftContext(sampler, False, reader.prompt.source)
-        drafts = {name: subject.reader(case, name).logits(tokens) for name in subject.drafts(case)}
-        for position, (token, logits) in enumerate(zip(tokens, reader.logits(tokens), strict=True)):
+    def _score(self, config: Configuration, case: Case, tokens: list[int], test: BiasTest) -> None:
+        forcing = config.teacher_forcing(case)
+        sampler, lookup = config.sampler(forcing.prompt), Lookup()
+        context = DraftContext(sampler, False, forcing.prompt.source)
+        drafts = {
+            name: config.teacher_forcing(case, name).logits(tokens) for name in config.drafts(case)
+        }
+        for position, (token, logits) in enumerate(
+            zip(tokens, forcing.logits(tokens), strict=True)
+        ):
             p = sampler.distribution(logits, ())
-            suspects = {"those that lookup guesses": np.zeros(len(p), bool)}
-            guesses = list(lookup.candidates(context, Node(sampler.text[-1])))
-            suspects["those that lookup guesses"][guesses[:1]] = True
-            for name, rows in drafts.items():
-                suspects[f"those that {name} overrates"] = _overrated(sampler, next(rows, None), p)
-            tolerance = subject.tolerance(logits)
+            suspects = {_LOOKUP_SET: np.zeros(len(p), bool)}
+            candidates = list(lookup.candidates(context, Node(sampler.text[-1])))
+            suspects[_LOOKUP_SET][candidates[:1]] = True
+            for name, draft_logits in drafts.items():
+                suspects[f"those that {name} overrates"] = _overrated(
+                    sampler, next(draft_logits, None), p
+                )
+            tolerance = config.tolerance(logits)
             if p[token]:
                 test.add(token, p, suspects)
             elif not any(
                 sampler.distribution(n, ())[token] for n in _near(logits, token, tolerance)
             ):
                 self.impossible = self.impossible or _at(
-                    subject, case, tokens, position, int(p.argmax()), None, tolerance, False
+                    config, case, tokens, position, int(p.argmax()), None, tolerance, False
                 )
             sampler.text.append(token)
 
 
 def _overrated(sampler: Sampler, logits: Logits | None, p: Distribution) -> Mask:
-    """A draft has no opinion past its context, or where it cannot spell the next token."""
+    """Where q > p. There is no q past a draft model's context, or if it lacks every valid token."""
     if logits is None or not np.isfinite(sampler.steered(logits[: len(p)], ()).max()):
         return np.zeros(len(p), bool)
     return sampler.distribution(logits[: len(p)], ()) > p
 
 
-def _difference(subject: Subject, case: Case, plain: list[int], ours: list[int]) -> Difference:
-    """After a tie the texts go their own ways, so each later token is checked against what the
-    target draws after that very text."""
-    first, reader = shared_prefix(plain, ours), subject.reader(case)
+def _difference(config: Configuration, case: Case, plain: list[int], ours: list[int]) -> Difference:
+    """After a tie the texts diverge, so each later token is checked against what the target
+    samples after the speculative text."""
+    first, forcing = shared_prefix(plain, ours), config.teacher_forcing(case)
     if first == min(len(plain), len(ours)):
-        return _at(subject, case, ours, first, next(iter(plain[first:]), None), None, 0.0, False)
-    sampler, found = subject.sampler(reader.prompt), []
-    for position, (token, logits) in enumerate(zip(ours, reader.logits(ours), strict=True)):
-        due = plain[position] if position <= first else sampler.draw(logits, ())
-        if token != due:
-            scores, tolerance = sampler.tilted(logits, ()), subject.tolerance(logits)
-            margin = float(scores[due]) - float(scores[token])
-            tie = all(_could_draw(sampler, logits, each, tolerance) for each in (token, due))
-            found.append(_at(subject, case, ours, position, due, margin, tolerance, tie))
+        return _at(config, case, ours, first, next(iter(plain[first:]), None), None, 0.0, False)
+    sampler, found = config.sampler(forcing.prompt), []
+    for position, (token, logits) in enumerate(zip(ours, forcing.logits(ours), strict=True)):
+        expected = plain[position] if position <= first else sampler.draw(logits, ())
+        if token != expected:
+            scores, tolerance = sampler.tilted(logits, ()), config.tolerance(logits)
+            margin = float(scores[expected]) - float(scores[token])
+            tie = all(_could_draw(sampler, logits, each, tolerance) for each in (token, expected))
+            found.append(_at(config, case, ours, position, expected, margin, tolerance, tie))
             if not tie:
                 return found[-1]
         sampler.text.append(token)
     return found[0]
 
 
-def _beam_difference(subject: Subject, case: Case, plain: list[int], ours: list[int]) -> Difference:
+def _beam_difference(
+    config: Configuration, case: Case, plain: list[int], ours: list[int]
+) -> Difference:
     """A search compares whole texts, so the margin is in their mean log-probability."""
-    reader, means, tolerance = subject.reader(case), [], 0.0
+    forcing, means, tolerance = config.teacher_forcing(case), [], 0.0
     for tokens in (plain, ours):
         total = 0.0
-        for token, logits in zip(tokens, reader.logits(tokens), strict=True):
+        for token, logits in zip(tokens, forcing.logits(tokens), strict=True):
             total += float(log_softmax(logits)[token])
-            tolerance = max(tolerance, subject.tolerance(logits))
+            tolerance = max(tolerance, config.tolerance(logits))
         means.append(total / len(tokens))
     first, margin = shared_prefix(plain, ours), means[0] - means[1]
-    due, tie = next(iter(plain[first:]), None), abs(margin) < tolerance / len(ours)
-    return _at(subject, case, ours, first, due, margin, tolerance / len(ours), tie)
+    expected, tie = next(iter(plain[first:]), None), abs(margin) < tolerance / len(ours)
+    return _at(config, case, ours, first, expected, margin, tolerance / len(ours), tie)
 
 
 def _could_draw(sampler: Sampler, logits: Logits, token: int, tolerance: float) -> bool:
@@ -204,19 +213,19 @@ def _near(logits: Logits, token: int, rounding: float) -> Iterator[Logits]:
 
 
 def _at(
-    subject: Subject,
+    config: Configuration,
     case: Case,
     ours: list[int],
     position: int,
-    due: int | None,
+    expected: int | None,
     margin: float | None,
     tolerance: float,
     tie: bool,
 ) -> Difference:
-    spell = subject.checkpoint.tokenizer.spelling
+    spell = config.checkpoint.tokenizer.spelling
     plain, speculative = (
         None if token is None else Token(token, spell([token]))
-        for token in (due, next(iter(ours[position:]), None))
+        for token in (expected, next(iter(ours[position:]), None))
     )
     after = spell(ours[max(position - _CONTEXT_TOKENS, 0) : position])
     margin = margin if margin is not None and math.isfinite(margin) else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from foredraft.workbench.audit import Audit, Difference, Token
-from foredraft.workbench.bias import Finding
+from foredraft.workbench.bias import BiasResult
 from foredraft.workbench.report.blocks import Block, Prose, Table, counted
 
 
@@ -13,9 +13,9 @@ def blocks(audit: Audit) -> Iterator[Block]:
         f"{audit.prompts - len(audit.differences)} of {audit.prompts} answers had the same tokens"
     )
     same += " at temperature 0" if audit.distribution else ""
-    same += f", and {ties} parted only at a numerical tie." if ties else "."
-    work = f"{audit.accepted:,} of {audit.drafted:,} guesses were accepted."
-    yield Prose("", [f"{audit.subject.description}.", same, work])
+    same += f", and {ties} diverged only at a numerical tie." if ties else "."
+    work = f"{audit.accepted:,} of {audit.drafted:,} draft tokens were accepted."
+    yield Prose("", [f"{audit.config.description}.", same, work])
     if first := audit.first_difference:
         yield Prose("First tie" if first.tie else "First difference", list(_explained(first)))
     if audit.distribution:
@@ -45,31 +45,31 @@ def _token(token: Token | None) -> str:
     return f"{token.text!r} (id {token.id})" if token else "had ended"
 
 
-def _distribution(finding: Finding) -> Table:
+def _distribution(result: BiasResult) -> Table:
     rows = [
         (each.tokens, f"{each.observed:,}", f"{each.expected:,.1f}", f"{each.p_value:.2g}")
-        for each in finding.counts
+        for each in result.counts
     ]
-    rows.append(("all, by their rank", "", "", f"{finding.rank_p_value:.2g}"))
+    rows.append(("all, by their rank", "", "", f"{result.rank_p_value:.2g}"))
     note = (
-        f"Together p = {finding.p_value:.2g}; under {finding.false_alarms:g} fails. A rule that "
-        f"moves {finding.detectable_shift:.1%} of the tokens into or out of one of these sets is "
-        f"caught {finding.power:.0%} of the time. Four times the --samples halve that share."
+        f"Together p = {result.p_value:.2g}; under {result.false_alarms:g} fails. A rule that "
+        f"moves {result.detectable_shift:.1%} of the tokens into or out of one of these sets is "
+        f"caught {result.power:.0%} of the time. Four times the --samples halve that share."
     )
-    title = f"Distribution of {counted(finding.samples, 'sampled token')}"
+    title = f"Distribution of {counted(result.samples, 'sampled token')}"
     return Table(title, ("tokens", "observed", "expected", "p"), rows, note)
 
 
 def _verdict(audit: Audit) -> Iterator[str]:
     if not audit.passed:
         yield "Speculative decoding changed the answers."
-        if not audit.subject.exact:
-            yield "This rule is lossy by design. Use --verify match for the target's own answers."
+        if not audit.config.exact:
+            yield "This verification rule is lossy. Use --verify match for the target's answers."
         return
     yield "No difference beyond a numerical tie was found."
     if not audit.drafted:
-        yield "But no guess was made, so this proves nothing. Name a --draft and fix --gamma."
-    if not audit.subject.exact:
-        yield "But this rule is lossy, and may differ on other prompts."
-    elif not audit.subject.coupled and not audit.distribution:
-        yield "Decoding was greedy. Set a --temperature to test this rule's sampling."
+        yield "But no token was drafted, so this proves nothing. Name a --draft and fix --gamma."
+    if not audit.config.exact:
+        yield "But this verification rule is lossy, and may differ on other prompts."
+    elif not audit.config.coupled and not audit.distribution:
+        yield "Decoding was greedy. Set a --temperature to test verification when sampling."

@@ -1,13 +1,12 @@
-"""Times several ways of answering the same prompts, in turns, so that noise hits all alike."""
+"""Times several decoders on the same prompts, interleaved so that noise affects all alike."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import zip_longest
 from typing import Any, Unpack
 
 from foredraft.api.llm import LLM
-from foredraft.core.results import Piece, Stats
+from foredraft.engine.stats import Totals, Tries
 from foredraft.options.checks import RequestOptions
 from foredraft.workbench.intervals import Interval, jackknife, share
 from foredraft.workbench.memory import PeakMemory
@@ -15,8 +14,6 @@ from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.report.blocks import Span
 
 OVERALL = "overall"
-
-Tries = tuple[float, int]  # Those that hit, and all.
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Run:
     steps: int
     prefill_seconds: float
     decode_seconds: float
-    # What another engine may not tell.
+    # What another engine may not report.
     spans: Sequence[Span] = ()
     drafted: int = 0
     pass_seconds: float = 0.0
@@ -36,6 +33,21 @@ class Run:
     accepted: int = 0
     tries: Tries = (0, 0)
     tries_by_depth: Sequence[Tries] = ()
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(
+            requests=1,
+            prompt_tokens=self.prompt_tokens,
+            new_tokens=len(self.token_ids),
+            steps=self.steps,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            prefill_seconds=self.prefill_seconds,
+            decode_seconds=self.decode_seconds,
+            tries=self.tries,
+            tries_by_depth=self.tries_by_depth,
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ class StepSeconds:
 
 @dataclass(frozen=True)
 class Figures:
-    """Of one contestant on some prompts. Speed-ups and matches are against the first contestant."""
+    """Of one decoder on some prompts. Speed-ups and matches are against the first decoder."""
 
     tokens_per_second: float  # After the first token.
     speedup: float | None
@@ -79,11 +91,13 @@ class Figures:
     exact: bool
 
 
-Contestant = Callable[[Case], Run]
+TimedDecoder = Callable[[Case], Run]
 
 
-def contestant(llm: LLM, *, raw: bool = False, **options: Unpack[RequestOptions]) -> Contestant:
-    """Every run starts with empty caches, and drafters that remember no text."""
+def timed_decoder(
+    llm: LLM, *, raw: bool = False, **options: Unpack[RequestOptions]
+) -> TimedDecoder:
+    """Every run starts with an empty prefix cache, and drafters that remember no text."""
 
     def run(case: Case) -> Run:
         llm.reset()
@@ -92,7 +106,7 @@ def contestant(llm: LLM, *, raw: bool = False, **options: Unpack[RequestOptions]
         llm.reset()
         result = pieces[-1].result
         assert result is not None
-        stats = result.stats
+        stats, totals = result.stats, Totals.of(result.stats, pieces)
         return Run(
             result.token_ids,
             stats.prompt_tokens,
@@ -106,31 +120,32 @@ def contestant(llm: LLM, *, raw: bool = False, **options: Unpack[RequestOptions]
             peak.bytes,
             result.exact,
             stats.accepted,
-            *_tries(pieces, stats),
+            totals.tries,
+            totals.tries_by_depth,
         )
 
     return run
 
 
-def alone(run: Contestant, others_bytes: int) -> Contestant:
-    """Without the memory of the weights that only other contestants read."""
+def without_other_weights(run: TimedDecoder, others_bytes: int) -> TimedDecoder:
+    """Leaves out of the peak memory the weights that only other decoders use."""
 
-    def lighter(case: Case) -> Run:
+    def adjusted(case: Case) -> Run:
         done = run(case)
         return replace(done, peak_memory_bytes=max(done.peak_memory_bytes - others_bytes, 0))
 
-    return lighter
+    return adjusted
 
 
-def race(
-    contestants: Mapping[str, Contestant], cases: Iterable[Case], repeats: int = 1
+def interleave(
+    decoders: Mapping[str, TimedDecoder], cases: Iterable[Case], repeats: int = 1
 ) -> Iterator[Trial]:
-    """Repeats are whole rounds of the prompts, so that they sample the machine's moods."""
-    order, numbered = deque(contestants), list(enumerate(cases))
+    """Repeats are whole rounds of the prompts, so that they sample the machine's drift."""
+    order, numbered = deque(decoders), list(enumerate(cases))
     for index, case in (each for _ in range(repeats) for each in numbered):
-        runs = {name: contestants[name](case) for name in order}
+        runs = {name: decoders[name](case) for name in order}
         order.rotate(-1)
-        yield Trial(case.category, {name: runs[name] for name in contestants}, index)
+        yield Trial(case.category, {name: runs[name] for name in decoders}, index)
 
 
 def summarize(trials: Sequence[Trial]) -> list[tuple[str, dict[str, Figures]]]:
@@ -162,51 +177,33 @@ def _figures(name: str, trials: Sequence[Trial]) -> Figures:
     speeds = [(*_decoding(run), *_decoding(plain)) for run, plain in pairs]
     waits = [(run.prefill_seconds, 1) for run in runs]
 
-    by_prompt: dict[int, list[Tries]] = {}
+    by_prompt = dict.fromkeys(prompts, Totals())
     for prompt, run in zip(prompts, runs, strict=True):
-        by_prompt.setdefault(prompt, []).append(run.tries)
-    hits, tries = _pooled(run.tries for run in runs)
-    depths = zip_longest(*(run.tries_by_depth for run in runs), fillvalue=(0, 0))
-    drafted, steps = sum(run.drafted for run in runs), sum(run.steps - 1 for run in runs)
+        by_prompt[prompt] += run.totals
+    ours, plain = (sum((run.totals for run in each), Totals()) for each in (runs, baseline))
+    decode_steps = max(ours.steps - ours.requests, 1)
 
     return Figures(
-        tokens_per_second=_speed(runs),
-        speedup=_speed(runs) / _speed(baseline) if _speed(baseline) else None,
-        request_speedup=_seconds(baseline) / _seconds(runs),
-        prefill_tokens_per_second=sum(r.prompt_tokens for r in runs) / sum(w for w, _ in waits),
-        tokens_per_step=sum(len(run.token_ids) for run in runs) / sum(run.steps for run in runs),
-        prompts=len(set(prompts)),
-        matched=len(set(prompts) - differing),
+        tokens_per_second=ours.tokens_per_second,
+        speedup=ours.speedup(plain),
+        request_speedup=_seconds(plain) / _seconds(ours),
+        prefill_tokens_per_second=ours.prompt_tokens / ours.prefill_seconds,
+        tokens_per_step=ours.tokens_per_step,
+        prompts=len(by_prompt),
+        matched=len(by_prompt) - len(differing),
         tokens_per_second_interval=jackknife(speeds, lambda n, t, *_: n / t),
         speedup_interval=jackknife(speeds, lambda n, t, n0, t0: n / t / (n0 / t0)),
-        first_token_seconds=sum(wait for wait, _ in waits) / len(runs),
+        first_token_seconds=ours.prefill_seconds / ours.requests,
         first_token_seconds_interval=jackknife(waits, lambda seconds, count: seconds / count),
-        alpha=hits / tries if tries else None,
-        alpha_interval=share([_pooled(each) for each in by_prompt.values()]),
-        acceptance_rate=sum(run.accepted for run in runs) / drafted if drafted else None,
-        acceptance_by_depth=[right / tried for right, tried in map(_pooled, depths)],
-        guesses_per_step=drafted / max(steps, 1),
-        step_seconds=_step_seconds(runs, max(steps, 1)),
+        alpha=ours.alpha,
+        alpha_interval=share([each.tries for each in by_prompt.values()]),
+        acceptance_rate=ours.acceptance_rate,
+        acceptance_by_depth=ours.acceptance_by_depth,
+        guesses_per_step=ours.drafted / decode_steps,
+        step_seconds=_step_seconds(runs, decode_steps),
         peak_memory_bytes=max(run.peak_memory_bytes for run in runs),
         exact=all(run.exact for run in runs),
     )
-
-
-def _tries(pieces: Iterable[Piece], stats: Stats) -> tuple[Tries, list[Tries]]:
-    """The engine gives rates. To pool them, each is weighed by the positions that had a guess."""
-    tried, depth = Counter[int](), 0
-    for piece in pieces:
-        tried[depth] += piece.origin in ("guess", "correction")
-        depth = depth + 1 if piece.origin == "guess" else 0
-    # A beam's tokens do not show the guesses that failed, so a rate has some weight regardless.
-    rates = [(rate, max(tried[at], 1)) for at, rate in enumerate(stats.acceptance_by_depth)]
-    total = sum(count for _, count in rates)
-    return (stats.alpha * total, total), [(rate * count, count) for rate, count in rates]
-
-
-def _pooled(tries: Iterable[Tries]) -> Tries:
-    hits, counts = zip(*tries, strict=True)
-    return sum(hits), sum(counts)
 
 
 def _step_seconds(runs: Sequence[Run], steps: int) -> StepSeconds:
@@ -222,10 +219,5 @@ def _decoding(run: Run) -> tuple[int, float]:
     return len(run.token_ids) - 1, run.decode_seconds
 
 
-def _speed(runs: Sequence[Run]) -> float:
-    seconds = sum(run.decode_seconds for run in runs)
-    return sum(len(run.token_ids) - 1 for run in runs) / seconds if seconds else 0.0
-
-
-def _seconds(runs: Sequence[Run]) -> float:
-    return sum(run.prefill_seconds + run.decode_seconds for run in runs)
+def _seconds(totals: Totals) -> float:
+    return totals.prefill_seconds + totals.decode_seconds

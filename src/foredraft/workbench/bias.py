@@ -2,8 +2,8 @@
 
 Each token has a distribution of its own, so tokens cannot be counted against a fixed table. Instead
 a set of tokens is named at each position, from the text before it alone, and the number of hits is
-compared with the sum of the sets' probabilities. A faulty rule lets too much of the draft through,
-so the set that the draft overrates shows its whole distance from the target.
+compared with the sum of the sets' probabilities. A faulty verification rule accepts too many draft
+tokens, so its excess falls on the set where the draft model's probability exceeds the target's.
 """
 
 import math
@@ -30,7 +30,7 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Finding:
+class BiasResult:
     samples: int
     p_value: float  # Of all the tests together, by Bonferroni's bound.
     biased: bool
@@ -45,7 +45,7 @@ class BiasTest:
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
         self._ranks: list[float] = []
-        self._chances: dict[str, list[float]] = {}
+        self._probabilities: dict[str, list[float]] = {}
         self._hits: dict[str, int] = {}
 
     def __len__(self) -> int:
@@ -56,43 +56,43 @@ class BiasTest:
         before = p[p > p[token]].sum() + p[:token][p[:token] == p[token]].sum()
         self._ranks.append(before + self._random.random() * p[token])
         for name, mask in {"the target's likeliest": p == p.max(), **suspects}.items():
-            self._chances.setdefault(name, []).append(min(float(p[mask].sum()), 1.0))
+            self._probabilities.setdefault(name, []).append(min(float(p[mask].sum()), 1.0))
             self._hits[name] = self._hits.get(name, 0) + bool(mask[token])
 
-    def finding(self) -> Finding:
-        laws = {name: _law(chances) for name, chances in self._chances.items()}
+    def result(self) -> BiasResult:
+        pmfs = {name: _hit_distribution(chances) for name, chances in self._probabilities.items()}
         counts = [
-            Count(name, hits, sum(self._chances[name]), float(_p_values(laws[name])[hits]))
+            Count(name, hits, sum(self._probabilities[name]), float(_p_values(pmfs[name])[hits]))
             for name, hits in self._hits.items()
         ]
         by_rank = float(stats.kstest(self._ranks, "uniform").pvalue)
         tests = len(counts) + 1
         p_value = min(tests * min(by_rank, *(count.p_value for count in counts)), 1.0)
-        shift = max(_detectable(law, FALSE_ALARMS / tests) for law in laws.values())
+        shift = max(_detectable(pmf, FALSE_ALARMS / tests) for pmf in pmfs.values())
         biased = p_value < FALSE_ALARMS
-        return Finding(len(self), p_value, biased, FALSE_ALARMS, POWER, shift, counts, by_rank)
+        return BiasResult(len(self), p_value, biased, FALSE_ALARMS, POWER, shift, counts, by_rank)
 
 
-def _law(chances: list[float]) -> Distribution:
-    """Of the number of hits: the Poisson binomial, which holds for near-certain tokens too."""
-    law: Distribution = np.ones(1)
+def _hit_distribution(chances: list[float]) -> Distribution:
+    """The Poisson binomial, which holds for near-certain tokens too."""
+    pmf: Distribution = np.ones(1)
     for chance in chances:
-        law = np.convolve(law, [1 - chance, chance])
-    return law
+        pmf = np.convolve(pmf, [1 - chance, chance])
+    return pmf
 
 
-def _p_values(law: Distribution) -> Distribution:
+def _p_values(pmf: Distribution) -> Distribution:
     """Two-sided, for each number of hits."""
-    tails: Distribution = np.minimum(law.cumsum(), law[::-1].cumsum()[::-1])
+    tails: Distribution = np.minimum(pmf.cumsum(), pmf[::-1].cumsum()[::-1])
     return (2 * tails).clip(max=1)
 
 
-def _detectable(law: Distribution, level: float) -> float:
+def _detectable(pmf: Distribution, level: float) -> float:
     """Moved tokens add at most their number to the variance, which can never pass n / 4."""
-    hits, samples = np.arange(len(law)), len(law) - 1
-    errors = hits - hits @ law
-    variance = float(errors**2 @ law)
-    bar = moved = float(np.abs(errors[_p_values(law) >= level]).max()) + 1
+    hits, samples = np.arange(len(pmf)), len(pmf) - 1
+    errors = hits - hits @ pmf
+    variance = float(errors**2 @ pmf)
+    bar = moved = float(np.abs(errors[_p_values(pmf) >= level]).max()) + 1
     for _ in range(8):
         moved = bar + stats.norm.ppf(POWER) * math.sqrt(min(variance + moved, samples / 4))
     return min(float(moved) / samples, 1.0)

@@ -9,9 +9,9 @@ from typing import Any
 from foredraft import theory
 from foredraft.workbench import bench
 from foredraft.workbench.bench import Figures, Trial
+from foredraft.workbench.configuration import Configuration, Skipped
 from foredraft.workbench.prompt_files import Case
 from foredraft.workbench.quality import Tradeoff
-from foredraft.workbench.subject import Skipped, Subject
 
 _WARM_UP_TOKENS = 16
 
@@ -20,28 +20,28 @@ log = logging.getLogger("foredraft")
 
 @dataclass
 class Comparison:
-    subjects: Mapping[str, Subject]  # Plain decoding comes first.
+    configs: Mapping[str, Configuration]  # Plain decoding comes first.
     cases: Sequence[Case]
     skipped: Sequence[Skipped]
     trials: list[Trial] = field(default_factory=list)
     tradeoff: Tradeoff | None = None
 
     def run(self, repeats: int, warm_ups: int) -> None:
-        """The trials that are done stay, whatever ends it."""
-        held = {key: size for s in self.subjects.values() for key, size in s.weights().items()}
-        contestants = {}
-        for name, subject in self.subjects.items():
-            others = sum(held.values()) - sum(subject.weights().values())
-            run = bench.contestant(subject.llm, raw=subject.raw, **subject.options)
-            contestants[name] = bench.alone(run, others)
+        """Finished trials are kept if it is interrupted."""
+        held = {key: size for s in self.configs.values() for key, size in s.weights().items()}
+        decoders = {}
+        for name, config in self.configs.items():
+            others = sum(held.values()) - sum(config.weights().values())
+            run = bench.timed_decoder(config.llm, raw=config.raw, **config.options)
+            decoders[name] = bench.without_other_weights(run, others)
 
-        # The first passes touch fresh memory, and the controller has yet to learn their cost.
+        # The first passes touch fresh memory, and the drafting policy has yet to time them.
         shortest = min(self.cases, key=lambda case: len(str(case.prompt)))
-        for subject in list(self.subjects.values()) * warm_ups:
-            tokens = min(subject.options["max_tokens"], _WARM_UP_TOKENS)
-            subject.but(max_tokens=tokens).answer(shortest)
+        for config in list(self.configs.values()) * warm_ups:
+            tokens = min(config.options["max_tokens"], _WARM_UP_TOKENS)
+            config.with_options(max_tokens=tokens).answer(shortest)
 
-        for trial in bench.race(contestants, self.cases, repeats):
+        for trial in bench.interleave(decoders, self.cases, repeats):
             self.trials.append(trial)
             log.info("%d of %d: %s", len(self.trials), repeats * len(self.cases), trial.category)
 
@@ -55,11 +55,11 @@ class Comparison:
         overall = self.overall
         plain = next(iter(overall.values())).step_seconds
         families: dict[str, dict[str, int]] = {}
-        for name, subject in self.subjects.items():
-            chain = subject.gamma and subject.exact and subject.beams == 1
+        for name, config in self.configs.items():
+            chain = config.gamma and config.exact and config.beams == 1
             if chain and overall[name].alpha is not None and plain.target:
-                key = repr({**subject.settings, "gamma": None})
-                families.setdefault(key, {})[name] = subject.gamma
+                key = repr({**config.settings, "gamma": None})
+                families.setdefault(key, {})[name] = config.gamma
         found = []
         for family in families.values():
             members, step = [overall[name] for name in family], plain.target + plain.other
@@ -81,7 +81,7 @@ class Comparison:
             **bench.as_json(self.trials),
             "configurations": {
                 name: {key: "inf" if v == math.inf else v for key, v in each.settings.items()}
-                for name, each in self.subjects.items()
+                for name, each in self.configs.items()
             },
             "predicted_speedup": {n: s for each in self.predictions() for n, s in each.items()},
             "skipped": [asdict(each) for each in self.skipped],
@@ -107,7 +107,7 @@ class Comparison:
             for name, figures in each.items()
         ]
         if self.tradeoff:
-            for row in rows[-len(self.subjects) :]:
+            for row in rows[-len(self.configs) :]:
                 row |= asdict(self.tradeoff.qualities[row["configuration"]])
         return rows
 

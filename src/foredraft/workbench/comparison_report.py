@@ -30,9 +30,9 @@ Summary = Sequence[tuple[str, Mapping[str, Figures]]]
 def blocks(comparison: Comparison) -> Iterator[Block]:
     summary = summarize(comparison.trials)
     overall = summary[-1][1]
-    plain = next(iter(comparison.subjects.values()))
+    plain = next(iter(comparison.configs.values()))
     runs = counted(len(comparison.trials), "run")
-    yield Prose("", [f"{plain.description}; {runs} of each configuration, in turns."])
+    yield Prose("", [f"{plain.description}; {runs} of each configuration, interleaved."])
     yield _speeds(overall)
     yield _task_chart(summary)
     if len(summary) > 2 or summary[0][0] != "other":
@@ -45,7 +45,7 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         yield from _quality(comparison.tradeoff, overall)
     if comparison.skipped:
         yield Prose("Skipped", [f"{each.place}: {each.reason}" for each in comparison.skipped])
-    yield provenance(comparison.subjects)
+    yield provenance(comparison.configs)
     yield terms()
     yield _samples(comparison, overall)
 
@@ -130,15 +130,15 @@ def _depths(overall: Mapping[str, Figures]) -> Table:
         for name, each in overall.items()
         if (rates := each.acceptance_by_depth)
     ]
-    headers = ("configuration", "guesses a step", "accepted", *map(str, range(1, depth + 1)))
-    note = "At each depth, how often the text went on with a guess where there was one."
+    headers = ("configuration", "drafted a step", "accepted", *map(str, range(1, depth + 1)))
+    note = "At each depth, how often a draft token was accepted, given that those before it were."
     return Table("Acceptance by depth", headers, rows, note)
 
 
 def _gammas(comparison: Comparison, overall: Mapping[str, Figures]) -> Iterator[Block]:
     series, rows = [], []
     for family in comparison.predictions():
-        gammas = {name: comparison.subjects[name].gamma for name in family}
+        gammas = {name: comparison.configs[name].gamma for name in family}
         names = sorted(family, key=gammas.__getitem__)
         measured = [
             Point(gammas[name], overall[name].speedup or 0, overall[name].speedup_interval)
@@ -152,7 +152,7 @@ def _gammas(comparison: Comparison, overall: Mapping[str, Figures]) -> Iterator[
         ]
     if series:
         note = "Dots are measured. Lines are E / (γc + v), at the measured α and costs."
-        yield Chart("Speed against γ", "γ, guesses a step", series, note=note, whole=True)
+        yield Chart("Speed against γ", "γ, draft tokens a step", series, note=note, whole=True)
         yield Table("Against the formula", ("configuration", "measured", "predicted"), rows)
 
 
@@ -176,8 +176,8 @@ def _quality(tradeoff: Tradeoff, overall: Mapping[str, Figures]) -> Iterator[Blo
     ]
     against = "the references" if tradeoff.against == "references" else "the target's own output"
     note = (
-        "Divergence is the target's extra surprise, in nats a token. BLEU and ROUGE-L are against "
-        f"{against}."
+        "Divergence is the extra negative log-likelihood under the target, in nats a token. "
+        f"BLEU and ROUGE-L are against {against}."
     )
     headers = ("configuration", "speed-up", "divergence", "BLEU", "ROUGE-L")
     yield Table("Quality", headers, rows, note)

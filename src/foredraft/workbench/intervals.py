@@ -11,7 +11,7 @@ def jackknife(rows: Sequence[Sequence[float]], figure: Callable[..., float]) -> 
     """Of a figure of 0 or more, which takes the sum of each column. None if rows are too few.
 
     A row is a whole run, since the tokens of one text are far from independent. The interval is
-    even on a logarithmic scale, as the error of a ratio is.
+    symmetric on a logarithmic scale, as the error of a ratio is.
     """
     from scipy.special import stdtrit
 

@@ -25,7 +25,7 @@ Records = Iterator[tuple[int, Any]]  # Each with the line on which it starts.
 class Case:
     prompt: str | list[dict[str, str]]  # A text, or a conversation.
     category: str
-    place: str  # Where it stands in its file.
+    place: str  # Its file and line.
     reference: str | None = None  # A good answer.
 
     @property
@@ -70,7 +70,7 @@ def _lines(path: Path, whole: bool) -> Lines:
                     )
                 if (size := size * whole + len(line)) > MAX_TEXT_BYTES:
                     raise _too_long(str(path) if whole else f"{path}, line {number}")
-                yield number, line.removeprefix("\ufeff")  # Joined files keep their marks.
+                yield number, line.removeprefix("\ufeff")  # From files that were joined.
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
 
@@ -129,7 +129,7 @@ def _json(lines: Lines, path: Path, line: int = 1) -> Records:
 
 
 def _invalid(path: Path, line: int, cause: str) -> InputError:
-    return InputError(f"{path}, line {line} is not valid JSON: {cause}. Mend it there.")
+    return InputError(f"{path}, line {line} is not valid JSON: {cause}. Fix it there.")
 
 
 def _table(lines: Lines, path: Path) -> Records:

@@ -11,23 +11,23 @@ from importlib.metadata import version
 from pathlib import Path
 
 from foredraft.core.machine import usable_cores
+from foredraft.workbench.configuration import Configuration
 from foredraft.workbench.report.blocks import Facts, counted
-from foredraft.workbench.subject import Subject
 
 
-def provenance(subjects: Mapping[str, Subject], drafts: Sequence[str] = ()) -> Facts:
-    """`drafts` names those that were measured, if they are not the subjects' own."""
-    first = next(iter(subjects.values()))
+def provenance(configs: Mapping[str, Configuration], drafts: Sequence[str] = ()) -> Facts:
+    """`drafts` names those that were measured, if they are not the configurations' own."""
+    first = next(iter(configs.values()))
     cores = f"{usable_cores()} of {counted(os.cpu_count() or 1, 'CPU')} usable"
     facts = {
         "Model": first.checkpoint.name,
-        "Weights": _by_subject({name: each.weight_format for name, each in subjects.items()}),
+        "Weights": _by_configuration({name: each.weight_format for name, each in configs.items()}),
         "Draft": ", ".join(drafts)
-        or _by_subject(
-            {name: ", ".join(each.drafters) or "none" for name, each in subjects.items()}
+        or _by_configuration(
+            {name: ", ".join(each.drafters) or "none" for name, each in configs.items()}
         ),
-        "Runtime": _by_subject({name: each.runtime for name, each in subjects.items()}),
-        "Threads": _by_subject({name: str(each.threads) for name, each in subjects.items()}),
+        "Runtime": _by_configuration({name: each.runtime for name, each in configs.items()}),
+        "Threads": _by_configuration({name: str(each.threads) for name, each in configs.items()}),
         "CPU": f"{processor()}; {cores}",
         "System": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "Version": f"Foredraft {version('foredraft')}",
@@ -45,7 +45,7 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _by_subject(values: Mapping[str, str]) -> str:
+def _by_configuration(values: Mapping[str, str]) -> str:
     """One value if all agree, or else each value with the configurations that have it."""
     names: dict[str, list[str]] = {}
     for name, value in values.items():

@@ -1,4 +1,4 @@
-"""How far answers stray from the target's, for rules that are not exact."""
+"""How far answers differ from the target's, under lossy verification rules."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 
 from foredraft.core.scores import log_softmax
 from foredraft.workbench.bench import Figures, Run, Trial
+from foredraft.workbench.configuration import Configuration, TeacherForcing
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.subject import Reader, Subject
 
 METRICS = {"rouge-l": "ROUGE-L", "bleu": "BLEU", "divergence": "divergence"}
 
@@ -23,8 +23,8 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 @dataclass(frozen=True)
 class Quality:
-    # Nats a token by which the text surprises the target more than its own decoding would have,
-    # from the same prefixes.
+    # The text's negative log-likelihood under the target, in nats a token, less what the target's
+    # own decoding would be expected to have from the same prefixes.
     divergence: float
     bleu: float
     rouge_l: float
@@ -52,8 +52,8 @@ class Tradeoff:
         return max(allowed, key=lambda name: figures[name].tokens_per_second)
 
 
-def judge(
-    target: Subject,
+def score_quality(
+    target: Configuration,
     cases: Sequence[Case],
     trials: Sequence[Trial],
     metric: str,
@@ -68,9 +68,9 @@ def judge(
 
     excess: dict[str, list[float]] = {name: [] for name in names}
     for case, trial in answered:
-        reader = target.reader(case)
+        forcing = target.teacher_forcing(case)
         answers = {tuple(run.token_ids) for run in trial.runs.values()}
-        scored = {tokens: _surprises(target, reader, tokens) for tokens in answers}
+        scored = {tokens: _excess_nll(target, forcing, tokens) for tokens in answers}
         for name, run in trial.runs.items():
             excess[name] += scored[tuple(run.token_ids)]
     qualities = {
@@ -99,9 +99,11 @@ def overlap(texts: list[str], references: list[str]) -> tuple[float, float]:
     return bleu.corpus_score(texts, [references]).score, 100 * fmean(measures)
 
 
-def _surprises(target: Subject, reader: Reader, tokens: Sequence[int]) -> list[float]:
-    sampler, found = target.sampler(reader.prompt), []
-    for token, logits in zip(tokens, reader.logits(tokens), strict=True):
+def _excess_nll(
+    target: Configuration, forcing: TeacherForcing, tokens: Sequence[int]
+) -> list[float]:
+    sampler, found = target.sampler(forcing.prompt), []
+    for token, logits in zip(tokens, forcing.logits(tokens), strict=True):
         own, scores = sampler.distribution(logits, ()), log_softmax(sampler.steered(logits, ()))
         if np.isfinite(scores[token]):  # Else another configuration's options allowed it.
             drawn = np.flatnonzero(own)

@@ -80,11 +80,11 @@ def test_a_sweep_weighs_speed_against_quality(run, checkpoint, prompts, tmp_path
 
 
 def test_ctrl_c_keeps_the_prompts_that_are_done(run, prompts, monkeypatch):
-    def race(*given, whole=bench.race):
+    def interleave(*given, whole=bench.interleave):
         yield next(whole(*given))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(bench, "race", race)
+    monkeypatch.setattr(bench, "interleave", interleave)
     status, out, _ = run("bench", "--prompts", prompts, "--max-tokens", 4, "--json")
     assert (status, list(json.loads(out)["tasks"])) == (130, ["[b]old"])
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from foredraft.core.contracts import EncoderInput, chain
 from foredraft.hub.loaded import LoadedCheckpoint
 from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
@@ -98,6 +99,21 @@ def text(length, seed=0):
 
 def spectrogram(seed=0):
     return np.random.default_rng(seed).standard_normal(SPECTROGRAM, np.float32)
+
+
+def source_for(kind, seed=0):
+    return (
+        EncoderInput(samples=spectrogram(seed))
+        if kind == "whisper"
+        else EncoderInput(text(4 + seed, seed))
+    )
+
+
+def opened(model, tokens, source=None):
+    cache = model.open(source)
+    model.forward([chain(cache, tokens, 0)])
+    cache.commit(range(len(tokens)))
+    return cache
 
 
 def reference(module, tokens, source=None):

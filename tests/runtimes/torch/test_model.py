@@ -6,10 +6,11 @@ import torch
 from runtimes.torch.modules import (
     assert_close,
     build,
+    opened,
     passes_of,
     reference,
     shared,
-    spectrogram,
+    source_for,
     text,
     wrap,
 )
@@ -28,21 +29,6 @@ SHAPES = {
 TWO_HEADS = dict.fromkeys(
     ["encoder_attention_heads", "num_attention_heads", "num_key_value_heads"], 2
 )
-
-
-def source_for(kind, seed=0):
-    return (
-        EncoderInput(samples=spectrogram(seed))
-        if kind == "whisper"
-        else EncoderInput(text(4 + seed, seed))
-    )
-
-
-def opened(model, tokens, source=None):
-    cache = model.open(source)
-    model.forward([chain(cache, tokens, 0)])
-    cache.commit(range(len(tokens)))
-    return cache
 
 
 @pytest.mark.parametrize(("kind", "shape"), SHAPES.items())
@@ -93,7 +79,7 @@ def test_model_that_takes_no_trees_refuses_one():
         model.forward([Segment(model.open(), [3, 4], [-1, -1], 2)])
 
 
-def test_recurrent_model_reads_a_prompt_once_and_then_a_token_a_pass():
+def test_recurrent_model_prefills_once_and_then_decodes_a_token_a_pass():
     model, lengths = wrap(module := build("mamba")), []
     module.get_input_embeddings().register_forward_hook(lambda _, i, o: lengths.append(o.shape[1]))
     cache = opened(model, text(9))
@@ -104,7 +90,7 @@ def test_recurrent_model_reads_a_prompt_once_and_then_a_token_a_pass():
     assert_close(logits, reference(module, cache.tokens)[-1:])
 
 
-def test_long_rope_gives_each_row_the_angles_of_its_own_length():
+def test_long_rope_gives_each_token_the_frequencies_of_its_own_length():
     model = wrap(module := shared("phi3+longrope"))
     cache = opened(model, text(12))
     for accepted in (2, 1, 4, 3):

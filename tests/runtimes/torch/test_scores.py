@@ -38,7 +38,7 @@ def device(request):
 def test_answer_is_the_same_with_scores_on_a_device(
     checkpoint, on_cpu, device, options, monkeypatch
 ):
-    # Under rejection a seed's tokens depend on who guesses, which otherwise follows the clock.
+    # Under rejection a seed's tokens depend on the drafter, which timing would pick.
     options = {**options, "max_tokens": 24}
     if "verify" in options:
         options["draft"] = checkpoint(num_hidden_layers=1)

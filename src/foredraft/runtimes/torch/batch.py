@@ -1,10 +1,11 @@
-"""Lays segments out as one padded batch, and shows their caches to transformers as one.
+"""Lays segments out as one padded batch, and shows their KV caches to transformers as one.
 
-The caches end at the same column, so they are padded on the left. New rows start at the next, and
+The caches end at the same column, so they are padded on the left. New tokens start at the next, and
 are padded on the right, where nothing attends to them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,34 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
-from foredraft.runtimes.torch.cache import TorchCache
-from foredraft.runtimes.torch.encoder import crossing
+from foredraft.runtimes.torch.cache import TorchSegment
+from foredraft.runtimes.torch.encoder import cross_attention
+from foredraft.runtimes.torch.hidden import Tap, capturing
 from foredraft.runtimes.torch.network import Network
-from foredraft.runtimes.torch.rows import Rows
 
 Window = int | None  # How many positions a layer's attention spans, if not all.
 
 
+@dataclass(frozen=True)
+class SegmentOutput:
+    logits: Tensor  # [outputs, vocabulary]
+    hidden: dict[str, Tensor]  # By layer: [tokens, width].
+
+
 class Batch:
-    def __init__(self, members: Sequence[Rows[TorchCache]]) -> None:
+    def __init__(self, members: Sequence[TorchSegment]) -> None:
         self.members = members
-        self.past = max(rows.cache.used for rows in members)
-        self.width = max(len(rows.tokens) for rows in members)
-        # A new row may follow the text directly, however much is pending in between.
-        self._text_end = self.past - max(rows.cache.pending for rows in members)
+        self.past = max(member.cache.used for member in members)
+        self.width = max(len(member.tokens) for member in members)
+        # A new token may follow the text directly, however much is pending in between.
+        self._text_end = self.past - max(member.cache.pending for member in members)
 
     def first_column(self, window: Window) -> int:
         return 0 if window is None else max(self._text_end - window + 1, 0)
 
-    def run(self, network: Network, windows: Sequence[Window]) -> list[Tensor]:
-        """Each member's logits."""
+    def run(
+        self, network: Network, windows: Sequence[Window], taps: Mapping[str, Tap]
+    ) -> list[SegmentOutput]:
         spans = [range(len(m.tokens) - m.outputs, len(m.tokens)) for m in self.members]
         inputs = self._inputs(network, windows)
         columns = list(range(self.width))
@@ -40,9 +48,14 @@ class Batch:
             columns = sorted({column for span in spans for column in span}) or columns[-1:]
             last = columns[0] + len(columns) == self.width
             inputs["logits_to_keep"] = len(columns) if last else torch.tensor(columns)
-        logits = network.module(**inputs, use_cache=True, return_dict=True).logits
-        starts = [columns.index(span[0]) if span else 0 for span in spans]
-        return [logits[i, at : at + len(spans[i])] for i, at in enumerate(starts)]
+        with capturing(taps) as states:
+            logits = network.module(**inputs, use_cache=True, return_dict=True).logits
+        outputs = []
+        for i, (member, span) in enumerate(zip(self.members, spans, strict=True)):
+            start = columns.index(span[0]) if span else 0
+            hidden = {name: each[i, : len(member.tokens)] for name, each in states.items()}
+            outputs.append(SegmentOutput(logits[i, start : start + len(span)], hidden))
+        return outputs
 
     def _inputs(self, network: Network, windows: Sequence[Window]) -> dict[str, Any]:
         members, prefix = self.members, network.prefix
@@ -52,18 +65,18 @@ class Batch:
         if f"{prefix}position_ids" in network.takes:
             positions = [self._padded(m.positions[-len(m.tokens) :]) for m in members]
             inputs[f"{prefix}position_ids"] = network.tensor(positions)
-        if not all(rows.is_chain for rows in members):
+        if not all(member.is_chain for member in members):
             masks = {window: self._tree_mask(network, window) for window in set(windows)}
             named = {"sliding_attention" if w else "full_attention": m for w, m in masks.items()}
             inputs[f"{prefix}attention_mask"] = named if len(masks) > 1 else masks[windows[0]]
-        elif any(pads := [self.past - rows.cache.used for rows in members]):
+        elif any(pads := [self.past - member.cache.used for member in members]):
             real = np.arange(self.past + self.width) >= np.array(pads)[:, None]
             inputs[f"{prefix}attention_mask"] = network.tensor(real.astype(np.int64))
 
         cache: Any = DynamicCache()
         cache.layers = [_Layer(self, index, window) for index, window in enumerate(windows)]
-        if encodings := [rows.cache.encoding for rows in members if rows.cache.encoding]:
-            encoded = crossing(encodings)
+        if encodings := [member.cache.encoding for member in members if member.cache.encoding]:
+            encoded = cross_attention(encodings)
             inputs |= encoded.inputs()
             cache = EncoderDecoderCache(cache, encoded.cache)
         return {**inputs, network.cache_argument: cache}
@@ -72,24 +85,24 @@ class Batch:
         return values + values[-1:] * (self.width - len(values))
 
     def _tree_mask(self, network: Network, window: Window) -> Tensor:
-        """[members, 1, rows, columns], to be added to the attention scores."""
-        sees = np.zeros((len(self.members), 1, self.width, self.past + self.width), bool)
-        for own, rows in zip(sees[:, 0], self.members, strict=True):
-            count, length = len(rows.tokens), rows.cache.length
-            real = own[:count, self.past - rows.cache.used : self.past + count]
+        """[members, 1, tokens, columns], to be added to the attention scores."""
+        visible = np.zeros((len(self.members), 1, self.width, self.past + self.width), bool)
+        for own, member in zip(visible[:, 0], self.members, strict=True):
+            count, length = len(member.tokens), member.cache.length
+            real = own[:count, self.past - member.cache.used : self.past + count]
             real[:, :length] = True
-            real[:, length:] = rows.ancestry()
+            real[:, length:] = member.ancestry()
             if window:
-                positions = np.concatenate([np.arange(length), rows.positions])
+                positions = np.concatenate([np.arange(length), member.positions])
                 real &= positions[-count:, None] - positions < window
-            own[count:, -1] = True  # A row that sees nothing would not be a number.
-        hidden = network.tensor(~sees[..., self.first_column(window) :])
-        mask = torch.zeros_like(hidden, dtype=network.module.dtype)
-        return mask.masked_fill_(hidden, torch.finfo(mask.dtype).min)
+            own[count:, -1] = True  # A fully masked row would give NaN.
+        masked = network.tensor(~visible[..., self.first_column(window) :])
+        mask = torch.zeros_like(masked, dtype=network.module.dtype)
+        return mask.masked_fill_(masked, torch.finfo(mask.dtype).min)
 
 
 class _Layer(DynamicLayer):
-    """One layer of a batch's caches, for the length of a pass."""
+    """One layer of a batch's KV caches, for the length of a pass."""
 
     def __init__(self, batch: Batch, index: int, window: Window) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -116,8 +129,8 @@ class _Layer(DynamicLayer):
             return slots[:, :, first:] if first else slots
         # One copy of what is visible, as transformers' own cache makes in every pass.
         joined = states.new_empty(*states.shape[:2], self._length - first, states.shape[3])
-        for row, new, rows in zip(joined[:, None], states[:, None], members, strict=True):
-            slots = rows.cache.write(key, new)
+        for row, new, member in zip(joined[:, None], states[:, None], members, strict=True):
+            slots = member.cache.write(key, new)
             if (pad := self._length - first - slots.shape[2]) > 0:
                 row[:, :, :pad] = 0
                 row[:, :, pad:] = slots

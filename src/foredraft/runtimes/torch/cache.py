@@ -1,4 +1,4 @@
-"""Keys and values, written by slot, so that a rollback is a number."""
+"""The KV cache. It is written by slot, so a rollback only changes its length."""
 
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from foredraft.core.contracts import Segment
 from foredraft.core.machine import require_memory
 from foredraft.runtimes.slots import SlotCache
 from foredraft.runtimes.torch.encoder import Encoding
+from foredraft.runtimes.torch.segments import CheckedSegment
 
 _SPARE_SLOTS = 128
 _CHECKED_GROWTH = 1 << 24  # Bytes. Less is not worth asking the system about.
@@ -53,18 +54,18 @@ class TorchCache(SlotCache):
         room = slots + slots // 4 + _SPARE_SLOTS
         if states.is_cpu and (size := heads * room * width * states.itemsize) >= _CHECKED_GROWTH:
             cure = "Use a shorter text, a smaller dtype or a smaller model."
-            require_memory(size, f"Growing the cache to {slots:,} tokens", cure)
+            require_memory(size, f"Growing the KV cache to {slots:,} tokens", cure)
         grown = states.new_zeros(1, heads, room, width)
         if (old := self.buffers.get(key)) is not None:
             grown[:, :, : old.shape[2]] = old
         self.buffers[key] = grown
         return grown
 
-    def _gather(self, first: int, sources: list[int]) -> None:
-        moved = [source for slot, source in enumerate(sources, first) if source != slot]
+    def _gather(self, first: int, slots: list[int]) -> None:
+        moved = [old for new, old in enumerate(slots, first) if old != new]
         if not moved:
             return
-        start, indices = first + len(sources) - len(moved), dict[Any, Tensor]()
+        start, indices = first + len(slots) - len(moved), dict[Any, Tensor]()
         with torch.inference_mode():
             for buffer in self.buffers.values():
                 if buffer.device not in indices:
@@ -79,7 +80,10 @@ class TorchCache(SlotCache):
                 self.buffers[key] = buffer[:, :, :keep].clone()
 
 
-def whole(segment: Segment, cache: SlotCache, fresh: SlotCache) -> Segment:
+TorchSegment = CheckedSegment[TorchCache]
+
+
+def uncached(segment: Segment, cache: SlotCache, fresh: SlotCache) -> Segment:
     """The same outputs from an empty cache: the text, what is pending and the segment in one."""
     parents = [cache.length + parent for parent in (*cache.pending_parents, *segment.parents)]
     return Segment(

@@ -1,4 +1,4 @@
-"""The devices that this torch can reach, and the room on them."""
+"""The devices that this torch can reach, and their free memory."""
 
 import torch
 
@@ -33,7 +33,7 @@ def find_device(name: str | None) -> torch.device:
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None where the device has no memory of its own, or does not tell."""
+    """None where the device has no memory of its own, or does not report it."""
     if device.type != "cuda":
         return None
     held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -27,8 +27,8 @@ _BIASED, _SCORE_COPIES = ("t5", "mt5", "umt5", "switch_transformers"), 2
 
 
 @dataclass(eq=False)
-class Crossing:
-    """What a batch's cross-attention reads. The first pass fills the cache."""
+class CrossAttention:
+    """What a batch's cross-attention reads. The first pass fills the KV cache."""
 
     hidden: Tensor  # [members, length, width]
     mask: Tensor | None
@@ -42,47 +42,47 @@ class Crossing:
 
 @dataclass(eq=False)
 class Encoding:
-    """One source, as one model's decoder sees it."""
+    """An encoder's output for one source."""
 
     hidden: Tensor  # [length, width]
     paddable: bool  # A mask for audio is in frames, which are not the encoder's positions.
     output: type  # The class in which the decoder expects the states.
-    mark: object = field(default_factory=object)
-    # Of the last batch that it led, with the marks of the members.
-    led: tuple[list[object], Crossing] | None = None
+    identity: object = field(default_factory=object)
+    # Of the last batch in which it came first, with the identities of the members.
+    last_batch: tuple[list[object], CrossAttention] | None = None
 
     @property
     def bytes(self) -> int:
-        layers: Sequence[Any] = self.led[1].cache.layers if self.led else []
+        layers: Sequence[Any] = self.last_batch[1].cache.layers if self.last_batch else []
         states = [each for layer in layers for each in (layer.keys, layer.values)]
         return sum(each.nbytes for each in (self.hidden, *states) if each is not None)
 
 
-def crossing(encodings: Sequence[Encoding]) -> Crossing:
+def cross_attention(encodings: Sequence[Encoding]) -> CrossAttention:
     """Kept from pass to pass for as long as the batch has the same members."""
-    leader, marks = encodings[0], [encoding.mark for encoding in encodings]
-    if leader.led is None or leader.led[0] != marks:
+    first, members = encodings[0], [encoding.identity for encoding in encodings]
+    if first.last_batch is None or first.last_batch[0] != members:
         states = [encoding.hidden for encoding in encodings]
         hidden, mask = pad_sequence(states, batch_first=True), None
         if any(len(own) < hidden.shape[1] for own in states):
             ones = [own.new_ones(len(own), dtype=torch.long) for own in states]
             mask = pad_sequence(ones, batch_first=True)
-        leader.led = marks, Crossing(hidden, mask, leader.output)
-    return leader.led[1]
+        first.last_batch = members, CrossAttention(hidden, mask, first.output)
+    return first.last_batch[1]
 
 
 class TorchEncoder:
     def __init__(self, network: Network, features: Features) -> None:
         self.network, self._features = network, features
-        self._hears = network.module.main_input_name != "input_ids"
-        self._twins: WeakKeyDictionary[TorchEncoder, bool] = WeakKeyDictionary()
+        self._takes_audio = network.module.main_input_name != "input_ids"
+        self._identical_to: WeakKeyDictionary[TorchEncoder, bool] = WeakKeyDictionary()
 
     def encode(self, source: EncoderInput | None) -> Encoding:
         if source is None:
             raise ValueError("An encoder-decoder needs a source.")
         if self not in source.memo:
-            if twin := next((key for key in source.memo if self._equals(key)), None):
-                self.adopt(source, source.memo[twin].hidden, source.memo[twin].output)
+            if same := next((key for key in source.memo if self._equals(key)), None):
+                self.adopt(source, source.memo[same].hidden, source.memo[same].output)
             else:
                 output = self._run(source)
                 self.adopt(source, output.last_hidden_state[0], type(output))
@@ -99,12 +99,12 @@ class TorchEncoder:
 
     def adopt(self, source: EncoderInput, hidden: Tensor, output: type) -> None:
         """Take states that have been computed elsewhere."""
-        source.memo[self] = Encoding(hidden, not self._hears, output)
+        source.memo[self] = Encoding(hidden, not self._takes_audio, output)
 
     def sample(self) -> EncoderInput:
-        """A source that costs next to nothing."""
+        """A tiny source, for the probe."""
         source = EncoderInput([3, 4, 5])
-        if self._hears:
+        if self._takes_audio:
             module = self.network.module
             width = module.get_encoder().config.hidden_size
             states = torch.arange(3.0 * width).sin().view(3, width)
@@ -114,7 +114,7 @@ class TorchEncoder:
     def _run(self, source: EncoderInput) -> Any:
         network = self.network
         encoder = network.module.get_encoder()
-        if self._hears:
+        if self._takes_audio:
             inputs = network.tensor(self._features(source)).to(network.module.dtype)
         else:
             self._check(source.tokens, encoder)
@@ -141,10 +141,10 @@ class TorchEncoder:
     def _equals(self, other: object) -> bool:
         if not isinstance(other, TorchEncoder):
             return False
-        if other not in self._twins:
+        if other not in self._identical_to:
             encoders = (each.network.module.get_encoder() for each in (self, other))
-            self._twins[other] = _identical(*encoders)
-        return self._twins[other]
+            self._identical_to[other] = _identical(*encoders)
+        return self._identical_to[other]
 
 
 def _identical(a: torch.nn.Module, b: torch.nn.Module) -> bool:

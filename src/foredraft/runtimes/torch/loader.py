@@ -15,6 +15,7 @@ from foredraft.core.errors import ForedraftError, InputError, ModelError, gist, 
 from foredraft.core.machine import in_units
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.unused_layers import point_out_unused_layers
+from foredraft.runtimes.dtypes import stored_dtype
 from foredraft.runtimes.torch.devices import find_device, free_bytes
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.network import Network, enough_memory
@@ -44,7 +45,7 @@ class Placement:
 
 
 class TorchLoader:
-    """A model that has been checked, but not read yet.
+    """A model that has been checked, but not loaded yet.
 
     `size` is the bytes of its weights, and `bytes` what loading will take of the host's memory.
     """
@@ -60,7 +61,7 @@ class TorchLoader:
         self._devices = _devices(placement)
         self.device = str(self._devices[0]) if self._devices else "cpu"
         _require_generative(checkpoint)
-        self._dtype = DTYPES[placement.dtype] if placement.dtype else _stored_dtype(checkpoint)
+        self._dtype = DTYPES[placement.dtype] if placement.dtype else stored_torch_dtype(checkpoint)
         sizes = [
             math.prod(shape)
             * (self._dtype.itemsize if kind in _STORED else _ITEM_BYTES.get(kind, 1))
@@ -94,10 +95,10 @@ class TorchLoader:
         checkpoint, device_map = self.checkpoint, self._placement.device_map
         if device_map is None:
             [device] = self._devices
-            self._require_room(device)
+            self._require_device_memory(device)
             device_map = None if device.type == "cpu" else {"": device}
         checkpoint.tensors  # noqa: B018  Only now are the weights downloaded.
-        with _quietly():
+        with quietly():
             module, report = getattr(transformers, _LOADERS[checkpoint.kind][0]).from_pretrained(
                 checkpoint.folder,
                 dtype=self._dtype,
@@ -116,7 +117,7 @@ class TorchLoader:
         point_out_unused_layers(checkpoint.name, report["unexpected_keys"], module.state_dict())
         return module
 
-    def _require_room(self, device: torch.device) -> None:
+    def _require_device_memory(self, device: torch.device) -> None:
         if (free := free_bytes(device)) is not None and self.size > free:
             raise ModelError(
                 f"{self.checkpoint.name} needs {in_units(self.size)} on {device}, but only "
@@ -142,7 +143,7 @@ def _require_generative(checkpoint: Checkpoint) -> None:
     kind, config = checkpoint.model_type, checkpoint.config
     if checkpoint.trust_remote_code and kind not in transformers.CONFIG_MAPPING:
         return
-    # BERT and its kin have a causal class too, which reads both ways unless the config forbids it.
+    # BERT-like models have a causal class too, which is bidirectional unless the config forbids it.
     masked = checkpoint.kind == "text" and kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     if kind not in _LOADERS[checkpoint.kind][1] or (masked and not causal):
@@ -152,16 +153,13 @@ def _require_generative(checkpoint: Checkpoint) -> None:
         )
 
 
-def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """That of the largest tensor, since norms are often kept wider."""
-    floats = [(kind, shape) for kind, shape in checkpoint.shapes.values() if kind in _STORED]
-    largest = max(floats, key=lambda each: math.prod(each[1]), default=None)
-    return _STORED[largest[0]] if largest else torch.float32
+def stored_torch_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    return _STORED[stored_dtype(checkpoint)]
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The caller shows the progress, and what is wrong becomes an error."""
+def quietly() -> Iterator[None]:
+    """Silences transformers: the caller shows the progress, and raises what is wrong."""
     verbosity = transformers_logging.get_verbosity()
     hook = transformers_logging.set_tqdm_hook(
         lambda make, args, options: make(*args, **{**options, "disable": True})

@@ -1,20 +1,23 @@
-"""LongRoPE turns every position by other angles once the text is longer than a threshold.
+"""LongRoPE uses other frequencies at every position once the text is longer than a threshold.
 
-transformers picks the angles by the furthest position in a pass. A guess past the threshold would
-so change the rows before it, and the keys in the cache go stale when the text crosses it.
+transformers picks them by the furthest position in a pass. A draft token past the threshold would
+so change the logits before it, and the cached keys go stale when the text crosses it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from foredraft.core.contracts import EncoderInput, Segment
-from foredraft.runtimes.torch.cache import TorchCache, whole
+from foredraft.core.contracts import Segment
+from foredraft.runtimes.torch.batch import SegmentOutput
+from foredraft.runtimes.torch.cache import TorchCache, TorchSegment, uncached
+from foredraft.runtimes.torch.encoder import Encoding
+from foredraft.runtimes.torch.hidden import Tap
 from foredraft.runtimes.torch.model import TorchModel
-from foredraft.runtimes.torch.rows import Rows, checked
+from foredraft.runtimes.torch.segments import checked
 
 
 def rope_threshold(config: Any) -> int | None:
@@ -24,57 +27,82 @@ def rope_threshold(config: Any) -> int | None:
     return int(rope["original_max_position_embeddings"])
 
 
-class _Cache(TorchCache):
-    long = False  # Which angles its keys have.
+class LongRopeCache(TorchCache):
+    threshold = 0
+    long = False  # Whether its keys were computed with the long-context frequencies.
+
+    def prefix(self, length: int) -> Self:
+        copy = super().prefix(length)
+        copy.threshold, copy.long = self.threshold, self.long
+        return copy
+
+    def restorable(self, length: int) -> int:
+        """Below the threshold, keys with the long-context frequencies must be computed again."""
+        return 0 if self.long and length < self.threshold else min(length, self.length)
 
 
 class LongRopeModel(TorchModel):
-    def open(self, source: EncoderInput | None = None) -> TorchCache:
-        return _Cache(super().open(source).encoding)
-
     @property
     def _threshold(self) -> int:
         return rope_threshold(self.network.config) or self.context
 
-    def _fits(self, rows: Rows[TorchCache], widest: Rows[TorchCache]) -> bool:
-        return self._reach(rows)[0] == self._reach(widest)[0] and super()._fits(rows, widest)
+    def _new_cache(self, encoding: Encoding | None) -> TorchCache:
+        cache = LongRopeCache(encoding)
+        cache.threshold = self._threshold
+        return cache
 
-    def _score(self, members: Sequence[Rows[TorchCache]]) -> list[Tensor]:
-        if all(self._reach(rows) == (self._is_long(rows),) * 2 for rows in members):
-            return super()._score(members)
-        return [self._cross(rows) for rows in members]
+    def _fits(self, member: TorchSegment, widest: TorchSegment) -> bool:
+        same = self._needs_long(member)[0] == self._needs_long(widest)[0]
+        return same and super()._fits(member, widest)
 
-    def _cross(self, rows: Rows[TorchCache]) -> Tensor:
-        """The cache takes the angles of the nearest row, and further rows are computed aside."""
-        cache, (near, far) = rows.cache, self._reach(rows)
-        assert isinstance(cache, _Cache)
+    def _run(self, members: Sequence[TorchSegment], taps: Mapping[str, Tap]) -> list[SegmentOutput]:
+        if all(self._needs_long(member) == (_cache_of(member).long,) * 2 for member in members):
+            return super()._run(members, taps)
+        return [self._run_at_threshold(member, taps) for member in members]
+
+    def _run_at_threshold(self, member: TorchSegment, taps: Mapping[str, Tap]) -> SegmentOutput:
+        """The cache takes the first output's frequencies. Further tokens get a second pass."""
+        cache, (near, far) = _cache_of(member), self._needs_long(member)
         if near == cache.long:
-            [logits] = super()._score([self._held(rows, near)])
+            [output] = super()._run([self._clamped(member, near)], taps)
         else:
-            logits, fresh = self._afresh(rows, near)
-            if not self.skipped:  # A view's states are no use to the model that it drafts for.
+            output, fresh = self._recompute(member, near, taps)
+            if not self.skipped:  # A view's keys and values are no use to the whole model.
                 cache.buffers, cache.long = fresh.buffers, near
-        if far == near or not rows.outputs:
-            return logits
-        beyond = torch.tensor(rows.positions[-rows.outputs :]) >= self._threshold
-        return torch.where(beyond[:, None].to(logits.device), self._afresh(rows, True)[0], logits)
+        if far == near:
+            return output
+        long, _ = self._recompute(member, True, taps)
 
-    def _afresh(self, rows: Rows[TorchCache], long: bool) -> tuple[Tensor, TorchCache]:
-        cache, fresh = rows.cache, TorchCache(rows.cache.encoding)
-        segment = Segment(cache, rows.tokens, rows.parents[cache.pending :], rows.outputs)
-        everything = checked(whole(segment, cache, fresh), TorchCache, self)
-        return super()._score([self._held(everything, long)])[0], fresh
+        def merged(below: Tensor, above: Tensor) -> Tensor:
+            positions = torch.tensor(member.positions[-len(below) :], device=below.device)
+            return torch.where(positions[:, None] >= self._threshold, above, below)
 
-    def _held(self, rows: Rows[TorchCache], long: bool) -> Rows[TorchCache]:
-        """For the short angles, rows past the threshold are held back. Their logits go unused."""
+        hidden = {name: merged(output.hidden[name], long.hidden[name]) for name in taps}
+        return SegmentOutput(merged(output.logits, long.logits), hidden)
+
+    def _recompute(
+        self, member: TorchSegment, long: bool, taps: Mapping[str, Tap]
+    ) -> tuple[SegmentOutput, TorchCache]:
+        """From the start of the text, into a new cache."""
+        cache, fresh = member.cache, TorchCache(member.cache.encoding)
+        segment = Segment(cache, member.tokens, member.parents[cache.pending :], member.outputs)
+        everything = checked(uncached(segment, cache, fresh), TorchCache, self)
+        [output] = super()._run([self._clamped(everything, long)], taps)
+        hidden = {name: states[-len(member.tokens) :] for name, states in output.hidden.items()}
+        return SegmentOutput(output.logits, hidden), fresh
+
+    def _clamped(self, member: TorchSegment, long: bool) -> TorchSegment:
+        """For the short frequencies, positions stop at the threshold. Later outputs go unused."""
         last = self.context if long else self._threshold - 1
-        return replace(rows, positions=[min(position, last) for position in rows.positions])
+        return replace(member, positions=[min(position, last) for position in member.positions])
 
-    def _reach(self, rows: Rows[TorchCache]) -> tuple[bool, bool]:
-        """Whether the nearest row that matters, and the furthest, need the long angles."""
-        new = rows.positions[-len(rows.tokens) :]
-        nearest = min(new[-rows.outputs :]) if rows.outputs else max(new)
+    def _needs_long(self, member: TorchSegment) -> tuple[bool, bool]:
+        """Whether the nearest output, and the furthest token, lie past the threshold."""
+        new = member.positions[-len(member.tokens) :]
+        nearest = min(new[-member.outputs :]) if member.outputs else max(new)
         return nearest >= self._threshold, max(new) >= self._threshold
 
-    def _is_long(self, rows: Rows[TorchCache]) -> bool:
-        return isinstance(rows.cache, _Cache) and rows.cache.long
+
+def _cache_of(member: TorchSegment) -> LongRopeCache:
+    assert isinstance(member.cache, LongRopeCache)
+    return member.cache

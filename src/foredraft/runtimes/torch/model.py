@@ -1,27 +1,30 @@
-"""The Model contract for a module whose only state is keys and values."""
+"""The Model contract for a module whose only state is its KV cache."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from foredraft.core.contracts import EncoderInput, Segment, Shape
+from foredraft.core.contracts import HiddenStates, PassOutput, Segment, Shape
 from foredraft.core.draft import Logits
-from foredraft.core.pausing import Sliced
-from foredraft.runtimes.torch.batch import Batch, Window
-from foredraft.runtimes.torch.cache import TorchCache
-from foredraft.runtimes.torch.encoder import TorchEncoder
+from foredraft.runtimes.torch.base import TorchModelBase
+from foredraft.runtimes.torch.batch import Batch, SegmentOutput, Window
+from foredraft.runtimes.torch.cache import TorchCache, TorchSegment
+from foredraft.runtimes.torch.encoder import Encoding, TorchEncoder
+from foredraft.runtimes.torch.hidden import Tap
 from foredraft.runtimes.torch.network import Network
-from foredraft.runtimes.torch.rows import Rows, checked
 from foredraft.runtimes.torch.scores import as_logits
-from foredraft.runtimes.torch.sublayers import Sublayer, skipping
+from foredraft.runtimes.torch.segments import checked
+from foredraft.runtimes.torch.sublayers import TorchSublayer, skipping
 
-_FREE_PADDING = 16  # Rows. Beyond these, a member's padding may not outnumber its own rows.
+_FREE_PADDING = 16  # Tokens. Beyond these, a segment's padding may not outnumber its own tokens.
 
 
-class TorchModel:
+class TorchModel(TorchModelBase[TorchCache]):
+    feature_width = 0
+
     def __init__(
         self,
         network: Network,
@@ -29,23 +32,26 @@ class TorchModel:
         vocabulary: int,
         windows: Sequence[Window],
     ) -> None:
-        self.vocabulary = vocabulary
-        self.context = network.context
-        self.weight_bytes = network.weight_bytes
-        self.encoder = encoder
+        super().__init__(network, encoder)
+        self.vocabulary, self._windows = vocabulary, windows
+        self.skipped: Sequence[TorchSublayer] = ()
         # The probe finds out how much more than this the module can do.
         self.shape: Shape = "chain"
-        self.takes_padding = False  # Whether caches of different lengths can share a pass.
-        self.blocks: Sequence[Sublayer] = ()
-        self.network, self._windows = network, windows
-        self.skipped: Sequence[Sublayer] = ()
+        self.takes_padding = False  # Whether KV caches of different lengths can share a pass.
+        self.blocks: Sequence[TorchSublayer] = ()
+        self.taps: Mapping[str, Tap] = {}
+        self.hidden_widths: Mapping[str, int] = {}
 
     @property
     def sublayers(self) -> Sequence[str]:
         return [block.kind for block in self.blocks]
 
+    @property
+    def layers(self) -> Sequence[str]:
+        return list(self.taps)
+
     def without(self, skipped: Collection[int]) -> Self:
-        """A view that reads this model's caches. What it leaves pending must not be committed."""
+        """A view that reads this model's KV caches. Its pending nodes must not be committed."""
         if not all(0 <= index < len(self.blocks) for index in skipped):
             raise ValueError(f"This model has {len(self.blocks)} sublayers that can be skipped.")
         view = copy.copy(self)
@@ -58,44 +64,64 @@ class TorchModel:
             )
         return view
 
-    def open(self, source: EncoderInput | None = None) -> TorchCache:
-        return TorchCache(self.encoder.encode(source) if self.encoder else None)
-
-    def opening(self, source: EncoderInput | None = None) -> Sliced[TorchCache]:
-        return TorchCache((yield from self.encoder.encoding(source)) if self.encoder else None)
-
-    def free_bytes(self) -> int | None:
-        return self.network.free_bytes()
-
     def forward(self, segments: Sequence[Segment], groups: Sequence[int] = ()) -> Logits:
+        return self.forward_hidden(segments, groups).logits
+
+    def forward_hidden(
+        self,
+        segments: Sequence[Segment],
+        groups: Sequence[int] = (),
+        layers: Sequence[str] = (),
+        features: HiddenStates | None = None,
+    ) -> PassOutput:
+        if features is not None:
+            raise ValueError(f"{self.network.name} takes no input features. Leave them out.")
+        taps = {name: self._tap(name) for name in layers}
         members = [checked(segment, TorchCache, self) for segment in segments]
         with self.network.running(), skipping(self.skipped):
-            logits = self._score([rows for rows in members if rows.tokens])
-            if not logits:
-                logits = [torch.empty(0, self.vocabulary)]
-            joined = as_logits(logits[0] if len(logits) == 1 else torch.cat(logits))
-        for rows, segment in zip(members, segments, strict=True):
-            rows.cache.add(segment)
-        return joined
+            outputs = self._run([member for member in members if member.tokens], taps)
+            parts = [output.logits for output in outputs] or [torch.empty(0, self.vocabulary)]
+            logits = as_logits(parts[0] if len(parts) == 1 else torch.cat(parts))
+            hidden = {
+                name: torch.cat([output.hidden[name] for output in outputs]).numpy()
+                if outputs
+                else np.empty((0, self.hidden_widths[name]), np.float32)
+                for name in taps
+            }
+        for member, segment in zip(members, segments, strict=True):
+            member.cache.add(segment)
+        return PassOutput(logits, hidden)
 
-    def _score(self, members: Sequence[Rows[TorchCache]]) -> list[Tensor]:
-        batches: list[list[Rows[TorchCache]]] = []
-        for rows in sorted(members, key=lambda rows: -len(rows.tokens)):
-            if batch := next((batch for batch in batches if self._fits(rows, batch[0])), None):
-                batch.append(rows)
+    def _new_cache(self, encoding: Encoding | None) -> TorchCache:
+        return TorchCache(encoding)
+
+    def _tap(self, layer: str) -> Tap:
+        if layer in self.taps:
+            return self.taps[layer]
+        known = f"Use embedding, layers.0 to layers.{len(self.taps) - 3}, or norm."
+        cure = known if self.taps else "It gives no hidden states."
+        raise ValueError(f"{self.network.name} has no layer {layer!r}. {cure}")
+
+    def _run(self, members: Sequence[TorchSegment], taps: Mapping[str, Tap]) -> list[SegmentOutput]:
+        batches: list[list[TorchSegment]] = []
+        for member in sorted(members, key=lambda member: -len(member.tokens)):
+            if batch := next((batch for batch in batches if self._fits(member, batch[0])), None):
+                batch.append(member)
             else:
-                batches.append([rows])
-        logits: dict[Rows[TorchCache], Tensor] = {}
+                batches.append([member])
+        outputs: dict[TorchSegment, SegmentOutput] = {}
         for batch in batches:
-            batch.sort(key=members.index)  # A steady order keeps the cross-attention's cache.
-            logits.update(zip(batch, Batch(batch).run(self.network, self._windows), strict=True))
-        return [logits[rows] for rows in members]
+            batch.sort(key=members.index)  # A steady order keeps the cross-attention's KV cache.
+            done = Batch(batch).run(self.network, self._windows, taps)
+            outputs.update(zip(batch, done, strict=True))
+        return [outputs[member] for member in members]
 
-    def _fits(self, rows: Rows[TorchCache], widest: Rows[TorchCache]) -> bool:
-        ours, theirs = rows.cache.encoding, widest.cache.encoding
+    def _fits(self, member: TorchSegment, widest: TorchSegment) -> bool:
+        """Whether the two can share a padded batch."""
+        ours, theirs = member.cache.encoding, widest.cache.encoding
         if ours and theirs and not ours.paddable and ours.hidden.shape != theirs.hidden.shape:
             return False
-        if rows.cache.used + len(widest.tokens) > self.context:
+        if member.cache.used + len(widest.tokens) > self.context:
             return False  # Some models keep tables of just that many columns.
-        aligned = self.takes_padding or rows.cache.used == widest.cache.used
-        return aligned and len(widest.tokens) <= 2 * len(rows.tokens) + _FREE_PADDING
+        aligned = self.takes_padding or member.cache.used == widest.cache.used
+        return aligned and len(widest.tokens) <= 2 * len(member.tokens) + _FREE_PADDING

@@ -18,6 +18,7 @@ _CONTEXT_KEYS = (
     "max_position_embeddings",
     "max_seq_len",
 )
+_DEPTH_KEYS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers")
 
 
 class Network:
@@ -42,6 +43,15 @@ class Network:
     def devices(self) -> set[torch.device]:
         """The accelerators that hold its weights."""
         return {w.device for w in self.module.parameters() if w.device.type not in ("cpu", "meta")}
+
+    @property
+    def decoder_layers(self) -> list[torch.nn.Module]:
+        """Empty if the decoder is not a part of the module that holds them in one list."""
+        depth = stated_limit(self.config, *_DEPTH_KEYS)
+        decoder = self.module.get_decoder()
+        lists = decoder.children() if decoder in self._parts else ()
+        found = (each for each in lists if isinstance(each, torch.nn.ModuleList))
+        return next((list(layers) for layers in found if len(layers) == depth), [])
 
     @property
     def weight_bytes(self) -> int:

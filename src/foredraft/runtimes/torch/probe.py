@@ -1,4 +1,4 @@
-"""Finds what a module's pass can check, by trying it on a few tokens.
+"""Finds what a module's pass can verify, by trying it on a few tokens.
 
 A signature proves little: a module may take position ids and ignore them, or take a mask and lay
 its own over it. So each ability has to reproduce the logits of plain decoding.
@@ -13,11 +13,13 @@ import torch
 from transformers import cache_utils
 
 from foredraft.core.contracts import Segment, chain
+from foredraft.core.draft import Logits
 from foredraft.core.errors import ForedraftError, gist
 from foredraft.core.scores import on_host
 from foredraft.runtimes.torch.batch import Window
 from foredraft.runtimes.torch.cache import TorchCache
 from foredraft.runtimes.torch.encoder import Features, TorchEncoder
+from foredraft.runtimes.torch.hidden import find_taps
 from foredraft.runtimes.torch.longrope import LongRopeModel, rope_threshold
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.network import UNBOUNDED, Network
@@ -28,7 +30,10 @@ from foredraft.runtimes.torch.sublayers import find_sublayers
 # far wrong.
 _GAP = 300
 _TOLERANCE = 5e-3  # Of the logits' spread. A GPU may multiply float32 with fewer bits.
-_ROLLED_BACK = (
+# Part of a state may be lost for little error, so rounding gets no allowance. A false alarm, as is
+# usual in half precision, costs only the prefix cache.
+_RESUME_TOLERANCE = 1e-4
+_KV_LAYERS = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.DummyLayer,
@@ -39,23 +44,21 @@ log = logging.getLogger("foredraft")
 
 
 def wrap(network: Network, features: Features) -> TorchModel | PlainModel:
-    """The ablest model that the module proves to be."""
+    """The most capable model whose trials the module passes."""
     encoder = TorchEncoder(network, features) if network.has_encoder else None
     plain = PlainModel(network, encoder)
     if (windows := _windows(network)) is None:
-        log.warning("%s gets plain decoding: %s.", network.name, _STATEFUL)
-        return plain
+        return _plain_decoding(plain, _STATEFUL)
     kind = LongRopeModel if rope_threshold(network.config) else TorchModel
     model = kind(network, encoder, plain.vocabulary, windows)
     probe = _Probe(model, plain, network)
     if fault := _fault(probe.rollback):
-        log.warning("%s gets plain decoding: %s (%s).", network.name, _STATEFUL, fault)
-        return plain
+        return _plain_decoding(plain, f"{_STATEFUL} ({fault})")
 
     model.shape = "tree"
     if reason := _why_no_mask(network, windows) or _fault(probe.tree):
         model.shape = "chain"
-        log.info("%s checks chains of guesses, and not trees: %s.", network.name, reason)
+        log.info("%s verifies chains of draft tokens, and not trees: %s.", network.name, reason)
     # In half precision a trial could miss a table of positions that counts the padding.
     if f"{network.prefix}position_ids" in network.takes or network.context == UNBOUNDED:
         model.takes_padding = True
@@ -63,7 +66,35 @@ def wrap(network: Network, features: Features) -> TorchModel | PlainModel:
     model.blocks = find_sublayers(network)
     if model.blocks and _fault(probe.skipping):
         model.blocks = ()
+    model.taps = find_taps(network)
+    if model.taps and _fault(probe.hidden_states):
+        model.taps = {}
     return model
+
+
+def _plain_decoding(model: PlainModel, reason: str) -> PlainModel:
+    log.warning("%s gets plain decoding: %s.", model.network.name, reason)
+    model.resumes_prefill = True
+    model.resumes_prefill = not _fault(lambda: _resumes_prefill(model))
+    return model
+
+
+def _resumes_prefill(model: PlainModel) -> bool:
+    """Some recurrent layers start from an empty state whenever a pass has several tokens."""
+    source = model.encoder.sample() if model.encoder else None
+    text, cache = [model.vocabulary * n // 23 for n in (2, 5, 3, 7, 11, 4)], model.open(source)
+    expected = on_host(model.forward([chain(model.open(source), text, 1)]))
+    model.forward([chain(cache, text[:4], 1)])
+    cache.commit(range(4))
+    if not cache.restorable(4):
+        return False
+    return _close(on_host(model.forward([chain(cache, text[4:], 1)])), expected, _RESUME_TOLERANCE)
+
+
+def _close(logits: Logits, expected: Logits, tolerance: float) -> bool:
+    finite = np.isfinite(expected)
+    error = np.std(logits[finite] - expected[finite])
+    return bool(error <= tolerance * np.std(expected[finite]))
 
 
 def _windows(network: Network) -> list[Window] | None:
@@ -75,7 +106,7 @@ def _windows(network: Network) -> list[Window] | None:
         layers = cache_utils.DynamicCache(config=config).layers
     except (AttributeError, KeyError):  # A config or a kind of layer that only its model knows.
         return None
-    if any(type(layer) not in _ROLLED_BACK for layer in layers):
+    if any(type(layer) not in _KV_LAYERS for layer in layers):
         return None
     windows: list[Window] = [getattr(layer, "sliding_window", None) for layer in layers]
     return windows + [None] * ((getattr(config, "num_decoder_layers", 0) or 0) - len(windows))
@@ -143,6 +174,17 @@ class _Probe:
         a, b = on_host(view.forward([chain(view.open(), text, 1) for text in texts]))
         return bool(np.allclose(a, b, atol=max(_TOLERANCE, self._rounding)))
 
+    def hidden_states(self) -> bool:
+        """Every tap gives one vector for each token. It notes their widths."""
+        model = self._model
+        try:
+            segment = chain(self._cache, self._rest, 0)
+            hidden = model.forward_hidden([segment], layers=model.layers).hidden
+        finally:
+            self._cache.commit([])
+        model.hidden_widths = {name: states.shape[-1] for name, states in hidden.items()}
+        return all(states.shape[:-1] == (len(self._rest),) for states in hidden.values())
+
     def _leave_gap(self, cache: TorchCache, slots: int) -> None:
         """A pending chain of zeros, which no pass has to compute."""
         with torch.inference_mode():
@@ -155,6 +197,4 @@ class _Probe:
             logits, expected = on_host(self._model.forward(segments)), self._expected
         finally:
             self._cache.commit([])
-        finite = np.isfinite(expected)
-        error = np.std(logits[finite] - expected[finite])
-        return bool(error <= max(_TOLERANCE, slack * self._rounding) * np.std(expected[finite]))
+        return _close(logits, expected, max(_TOLERANCE, slack * self._rounding))

@@ -1,4 +1,4 @@
-"""Logits leave a model through here, and stay on its device."""
+"""Operations on logits that stay on the model's device."""
 
 from typing import Any, cast
 

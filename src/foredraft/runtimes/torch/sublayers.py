@@ -14,37 +14,31 @@ _NAMES = {"attention": ("self_attn", "attn", "attention"), "mlp": ("mlp",)}
 
 
 @dataclass(frozen=True)
-class Sublayer:
+class TorchSublayer:
     kind: str
     layer: nn.Module
     name: str
 
 
-def find_sublayers(network: Network) -> list[Sublayer]:
+def find_sublayers(network: Network) -> list[TorchSublayer]:
     """In order, or none if the decoder is not a list of layers with one block of each kind."""
-    if network.has_encoder:
-        return []
-    depth = getattr(network.config, "num_hidden_layers", None)
-    for layers in network.module.get_decoder().children():
-        if isinstance(layers, nn.ModuleList) and len(layers) == depth:
-            found = [
-                Sublayer(kind, layer, name)
-                for layer in layers
-                for kind, names in _NAMES.items()
-                for name in names
-                if hasattr(layer, name)
-            ]
-            if [sublayer.kind for sublayer in found] == [*_NAMES] * len(layers):
-                return found
-    return []
+    layers = [] if network.has_encoder else network.decoder_layers
+    found = [
+        TorchSublayer(kind, layer, name)
+        for layer in layers
+        for kind, names in _NAMES.items()
+        for name in names
+        if hasattr(layer, name)
+    ]
+    return found if [sublayer.kind for sublayer in found] == [*_NAMES] * len(layers) else []
 
 
 @contextmanager
-def skipping(sublayers: Sequence[Sublayer]) -> Iterator[None]:
+def skipping(sublayers: Sequence[TorchSublayer]) -> Iterator[None]:
     blocks = [getattr(each.layer, each.name) for each in sublayers]
     try:
         for each in sublayers:
-            setattr(each.layer, each.name, _NOTHING[each.kind])
+            setattr(each.layer, each.name, _STAND_INS[each.kind])
         yield
     finally:
         for each, block in zip(sublayers, blocks, strict=True):
@@ -61,4 +55,4 @@ class _NoAttention(nn.Module):
         return torch.zeros_like(hidden_states), None
 
 
-_NOTHING = {"attention": _NoAttention(), "mlp": _NoMlp()}
+_STAND_INS = {"attention": _NoAttention(), "mlp": _NoMlp()}

@@ -1,1 +1,1 @@
-"""Predicts what each candidate draft would gain, from one answer of the target to each prompt."""
+"""Predicts what each candidate drafter would gain, from one target answer to each prompt."""

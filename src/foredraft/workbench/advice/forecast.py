@@ -1,14 +1,14 @@
-"""Plays a drafter's guesses through the steps of speculation, at the measured costs.
+"""Replays a drafter's trace through the steps of speculative decoding, at the measured costs.
 
-Right guesses come in runs, so the formula's one α for all of them misjudges long chains. Stepping
-through the real hits and misses does not, and equals the formula when they are independent.
+Accepted tokens come in runs, so the formula's single α misjudges long chains. A replay of the real
+acceptances and rejections does not, and equals the formula when they are independent.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from foredraft.workbench.advice.tracks import MAX_GAMMA, Track
+from foredraft.workbench.advice.traces import MAX_GAMMA, DraftTrace
 from foredraft.workbench.intervals import Interval, jackknife, share
 
 WORTHWHILE = 1.05  # The least speed-up that is worth a draft.
@@ -18,12 +18,12 @@ _AS_GOOD = 0.99  # Of the best speed-up. The shorter chain risks less.
 
 
 @dataclass(frozen=True)
-class Prices:
+class StepCosts:
     """In seconds."""
 
-    passes: Sequence[float]  # Of the target, by the number of guesses in it.
-    guess: float
-    token: float  # To draw and spell one.
+    passes: Sequence[float]  # Of the target, by the number of draft tokens in it.
+    draft_token: float
+    token: float  # To sample and detokenize one.
 
     @property
     def plain(self) -> float:
@@ -36,7 +36,7 @@ class Forecast:
     alpha: float | None
     alpha_interval: Interval | None
     band: str
-    coverage: float  # The share of the tokens for which it has a guess.
+    coverage: float  # The share of the tokens for which it has a draft token.
     gamma: int  # The best, of those above 0.
     tokens_per_step: float
     speedup: float
@@ -45,7 +45,7 @@ class Forecast:
 
     @property
     def uncertain(self) -> bool:
-        """Whether the prompts are too few to bear out a gain, or to rule one out."""
+        """Whether the prompts are too few to confirm a gain, or to rule one out."""
         if self.alpha is None or self.speedup_interval is None:
             return self.alpha is not None
         low, high = self.speedup_interval
@@ -60,27 +60,28 @@ class Forecast:
         return asdict(self) | {"band": self.grade}
 
 
-Text = tuple[Track, int]  # With the most tokens that its answer could have had.
+TracedAnswer = tuple[DraftTrace, int]  # With the most tokens that its answer could have had.
 
 
-def steps(track: Track, room: int, gamma: int) -> Iterator[tuple[int, int]]:
-    """The guesses made and accepted in each step after the first token."""
+def steps(trace: DraftTrace, max_tokens: int, gamma: int) -> Iterator[tuple[int, int]]:
+    """The tokens drafted and accepted in each step after the first token."""
     at = 1
-    while at < len(track.offered):
-        guesses = min(gamma, track.offered[at], room - at - 1)
-        accepted = min(guesses, track.right[at])
-        yield guesses, accepted
+    while at < len(trace.drafted):
+        drafted = min(gamma, trace.drafted[at], max_tokens - at - 1)
+        accepted = min(drafted, trace.accepted[at])
+        yield drafted, accepted
         at += accepted + 1
 
 
-def forecast(texts: Sequence[Text], prices: Prices) -> Forecast:
-    tokens = sum(len(track.offered) for track, _ in texts)
+def forecast(texts: Sequence[TracedAnswer], step_costs: StepCosts) -> Forecast:
+    tokens = sum(len(trace.drafted) for trace, _ in texts)
     counts = [
-        (sum(map(bool, track.right[1:])), sum(map(bool, track.offered[1:]))) for track, _ in texts
+        (sum(map(bool, trace.accepted[1:])), sum(map(bool, trace.drafted[1:])))
+        for trace, _ in texts
     ]
-    hits, tries = map(sum, zip(*counts, strict=True))
-    alpha = hits / tries if tries else None
-    times = [[_seconds(*text, g, prices) for text in texts] for g in range(MAX_GAMMA + 1)]
+    accepted, verified = map(sum, zip(*counts, strict=True))
+    alpha = accepted / verified if verified else None
+    times = [[_seconds(*text, g, step_costs) for text in texts] for g in range(MAX_GAMMA + 1)]
     speedups = [sum(times[0]) / sum(each) if sum(each) else 1.0 for each in times]
     gamma = next(g for g in range(1, len(times)) if speedups[g] >= _AS_GOOD * max(speedups[1:]))
     interval = jackknife(list(zip(times[0], times[gamma], strict=True)), lambda a, b: a / b)
@@ -90,7 +91,7 @@ def forecast(texts: Sequence[Text], prices: Prices) -> Forecast:
         alpha,
         share(counts),
         band,
-        tries / max(tokens - len(texts), 1),
+        verified / max(tokens - len(texts), 1),
         gamma,
         tokens / sum(1 + len(list(steps(*text, gamma))) for text in texts),
         speedups[gamma],
@@ -99,7 +100,13 @@ def forecast(texts: Sequence[Text], prices: Prices) -> Forecast:
     )
 
 
-def _seconds(track: Track, room: int, gamma: int, prices: Prices) -> float:
-    made = [guesses for guesses, _ in steps(track, room, gamma)]
-    drafting = sum(made) * prices.guess + (track.reading_seconds if any(made) else 0)
-    return drafting + sum(prices.passes[n] for n in made) + (len(track.offered) - 1) * prices.token
+def _seconds(trace: DraftTrace, max_tokens: int, gamma: int, step_costs: StepCosts) -> float:
+    lengths = [drafted for drafted, _ in steps(trace, max_tokens, gamma)]
+    drafting = sum(lengths) * step_costs.draft_token + (
+        trace.prefill_seconds if any(lengths) else 0
+    )
+    return (
+        drafting
+        + sum(step_costs.passes[n] for n in lengths)
+        + (len(trace.drafted) - 1) * step_costs.token
+    )

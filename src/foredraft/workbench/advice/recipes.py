@@ -1,4 +1,4 @@
-"""Settings to paste. Each engine gets the best candidate that it has an equal of."""
+"""Settings to paste. Each engine gets the best candidate that it supports."""
 
 import json
 import shlex
@@ -13,7 +13,7 @@ _NGRAM = 3
 def recipes(
     model: str, causal: bool, flags: Sequence[str], ratings: Sequence[Rating]
 ) -> dict[str, str]:
-    """`flags` are those of the measurement that bear on speed."""
+    """`flags` are those of the measurement that affect speed."""
     helping = [rating for rating in ratings if rating.helps]
     if not helping:
         return {}

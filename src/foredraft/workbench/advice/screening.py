@@ -1,4 +1,4 @@
-"""What configs, tokenizers and weight headers say of a candidate, before weights are fetched."""
+"""Screens candidates by config, tokenizer and weight headers, before any weights are fetched."""
 
 import math
 import os
@@ -92,7 +92,7 @@ def size_of(checkpoint: Checkpoint) -> Size | None:
 
 def _known(target: Checkpoint, size: Size | None) -> list[str]:
     names = list(MODEL_FREE_DRAFTERS)
-    sibling = sibling_of(target, 1 << 60)  # However large: measuring will tell.
+    sibling = sibling_of(target, 1 << 60)  # Of any size, since it will be measured.
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)
     least = _SELF_DRAFT_BYTES if target.kind == "text" else _TEXT_TO_TEXT_BYTES
@@ -128,7 +128,7 @@ def _compare(
         reasons.append(f"It is only {ratio:.1f} times smaller; {_SMALL_ENOUGH} or more is best.")
     if (context := candidate.context) and context < (_context(target) or 0):
         reasons.append(
-            f"It stops guessing after {context:,} tokens, short of the target's context."
+            f"It stops drafting after {context:,} tokens, short of the target's context."
         )
 
 

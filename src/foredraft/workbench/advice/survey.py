@@ -9,15 +9,15 @@ from typing import Any
 
 from foredraft.core.errors import ForedraftError, TorchMissingError
 from foredraft.drafters import MODEL_FREE_DRAFTERS
-from foredraft.workbench.advice.costs import Costs, Timed
-from foredraft.workbench.advice.forecast import WORTHWHILE, Forecast, Prices, forecast
+from foredraft.workbench.advice.costs import PassTimer, TimedModel
+from foredraft.workbench.advice.forecast import WORTHWHILE, Forecast, StepCosts, forecast
 from foredraft.workbench.advice.screening import Candidate
-from foredraft.workbench.advice.tracks import MAX_GAMMA, Answer, Track, write
+from foredraft.workbench.advice.traces import MAX_GAMMA, DraftTrace, TargetAnswer, decode_batch
+from foredraft.workbench.configuration import Configuration
 from foredraft.workbench.prompt_files import Case
-from foredraft.workbench.subject import Subject
 
 _BATCH = 8
-# Passes are timed at each prompt's length, until they have had their time.
+# Passes are timed at each prompt's length, until these limits are reached.
 _ROUNDS_A_PROMPT, _LEAST_ROUNDS, _TIMING_SECONDS = 3, 3, 20.0
 _SECONDS_A_PROMPT = 1.0
 
@@ -25,11 +25,11 @@ log = logging.getLogger("foredraft")
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredAnswer:
     case: Case
     texts: list[str]  # Of the answer's tokens.
-    room: int
-    tracks: dict[str, Track]
+    max_tokens: int
+    traces: dict[str, DraftTrace]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Rating:
 
 
 def spread(cases: Sequence[Case]) -> list[Case]:
-    """One of each task in turn, so that the first few speak for all."""
+    """One of each task in turn, so that the first few cover every task."""
     tasks: dict[str, list[Case]] = {}
     for case in cases:
         tasks.setdefault(case.category, []).append(case)
@@ -59,10 +59,10 @@ def spread(cases: Sequence[Case]) -> list[Case]:
 
 @dataclass
 class Survey:
-    subject: Subject
+    config: Configuration
     candidates: Sequence[Candidate]
-    scored: list[Scored] = field(default_factory=list)
-    _costs: Costs = field(default_factory=Costs)
+    scored: list[ScoredAnswer] = field(default_factory=list)
+    _timer: PassTimer = field(default_factory=PassTimer)
     _seconds: dict[str, float] = field(default_factory=dict)  # Of work too small to time alone,
     _counts: dict[str, int] = field(default_factory=dict)  # and how often it was done.
 
@@ -73,33 +73,35 @@ class Survey:
     def load(self) -> None:
         for candidate in self.candidates:
             try:
-                if not candidate.refusal and not self.subject.load(candidate.draft):
-                    candidate.refusal = "The target cannot undo a wrong guess, so it takes none."
+                if not candidate.refusal and not self.config.load(candidate.draft):
+                    candidate.refusal = (
+                        "The target's state cannot be rolled back after a rejection."
+                    )
             except TorchMissingError:
                 raise
             except ForedraftError as error:
                 candidate.refusal = str(error)
 
     def run(self, cases: Sequence[Case], seconds: float) -> None:
-        """Starts no prompt after `seconds`. Those that are done stay, whatever ends it."""
+        """Starts no prompt after `seconds`. Finished ones are kept if it is interrupted."""
         deadline, batch = time.monotonic() + seconds, []
         for number, case in enumerate(cases, 1):
             log.info("%d of %d: %s", number, len(cases), case.category)
-            batch.append(Answer(self.subject, case, self.names))
+            batch.append(TargetAnswer(self.config, case, self.names))
             if len(batch) == _BATCH or number == len(cases) or time.monotonic() > deadline:
-                log.info("Writing the answers, and scoring the drafts against them.")
-                write(self.subject.model, batch)
+                log.info("Generating the answers, and scoring the drafters against them.")
+                decode_batch(self.config.model, batch)
                 while batch:
                     self._score(batch.pop(0))
                 if time.monotonic() > deadline and number < len(cases):
                     log.info("Time is up after %d prompts. Raise --minutes for more.", number)
                     return
 
-    def prices(self, name: str = "") -> Prices:
-        seconds = self._costs.seconds()
+    def step_costs(self, name: str = "") -> StepCosts:
+        seconds = self._timer.seconds()
         seconds |= {key: spent / self._counts[key] for key, spent in self._seconds.items()}
-        passes = [seconds[guesses + 1] for guesses in range(MAX_GAMMA + 1)]
-        return Prices(passes, seconds.get(name, 0.0), seconds[""])
+        passes = [seconds[drafted + 1] for drafted in range(MAX_GAMMA + 1)]
+        return StepCosts(passes, seconds.get(name, 0.0), seconds[""])
 
     def ratings(self) -> list[Rating]:
         """Best first."""
@@ -107,51 +109,57 @@ class Survey:
         return sorted(ratings, key=lambda rating: -rating.overall.speedup)
 
     def _rate(self, candidate: Candidate) -> Rating:
-        prices = self.prices(candidate.draft)
+        step_costs = self.step_costs(candidate.draft)
 
-        def over(answers: Sequence[Scored]) -> Forecast:
-            return forecast([(each.tracks[candidate.draft], each.room) for each in answers], prices)
+        def over(answers: Sequence[ScoredAnswer]) -> Forecast:
+            return forecast(
+                [(each.traces[candidate.draft], each.max_tokens) for each in answers], step_costs
+            )
 
         tasks = {
             task: over([each for each in self.scored if each.case.category == task])
             for task in dict.fromkeys(each.case.category for each in self.scored)
         }
-        return Rating(candidate, prices.guess / prices.plain, over(self.scored), tasks)
+        return Rating(
+            candidate, step_costs.draft_token / step_costs.plain, over(self.scored), tasks
+        )
 
-    def _score(self, answer: Answer) -> None:
-        subject, tracks, timed = self.subject, {}, {}
-        self._count("", answer.drawing_seconds, len(answer.tokens))
-        for name, drafter in answer.free.items():
-            tracks[name] = drafter.track(answer.tokens)
-            self._count(name, drafter.seconds, sum(tracks[name].offered) + len(answer.tokens))
+    def _score(self, answer: TargetAnswer) -> None:
+        config, traces, timed = self.config, {}, {}
+        self._count("", answer.sampling_seconds, len(answer.tokens))
+        for name, drafter in answer.model_free.items():
+            traces[name] = drafter.trace(answer.tokens)
+            self._count(name, drafter.seconds, sum(traces[name].drafted) + len(answer.tokens))
         models = {
-            name: subject.draft(name) for name in self.names if name not in MODEL_FREE_DRAFTERS
+            name: config.draft(name) for name in self.names if name not in MODEL_FREE_DRAFTERS
         }
         for name, model in models.items():
-            if subject.borrows(name):
+            if config.shares_kv_cache(name):
                 cache = answer.cache
-            elif subject.can_read(name, answer.prompt):
-                tracks[name], cache = answer.model_track(name)
+            elif config.can_draft(name, answer.prompt):
+                traces[name], cache = answer.model_trace(name)
             else:
-                tracks[name] = Track([0] * len(answer.tokens), [0] * len(answer.tokens))
+                traces[name] = DraftTrace([0] * len(answer.tokens), [0] * len(answer.tokens))
                 continue
-            timed[name] = Timed(model, cache, answer.groups(model, len(answer.text)))
-        # Only now, since it cuts the target's cache shorter.
+            timed[name] = TimedModel(model, cache, answer.groups(model, len(answer.text)))
+        # Only now, since it truncates the target's KV cache.
         for name, model in models.items():
-            if subject.borrows(name):
-                tracks[name] = answer.borrowed_track(model)
-        self._time(Timed(subject.model, answer.cache), timed, answer)
-        self.scored.append(Scored(answer.case, answer.texts, answer.room, tracks))
+            if config.shares_kv_cache(name):
+                traces[name] = answer.self_draft_trace(model)
+        self._time(TimedModel(config.model, answer.cache), timed, answer)
+        self.scored.append(ScoredAnswer(answer.case, answer.texts, answer.max_tokens, traces))
 
-    def _time(self, target: Timed, drafts: dict[str, Timed], answer: Answer) -> None:
-        middle, costs = len(answer.text) - len(answer.tokens) // 2, self._costs
+    def _time(
+        self, target: TimedModel, drafts: dict[str, TimedModel], answer: TargetAnswer
+    ) -> None:
+        middle, timer = len(answer.text) - len(answer.tokens) // 2, self._timer
         for each in (target, *drafts.values()):
             each.cache.truncate(min(middle, each.model.context - MAX_GAMMA - 1))
-        before = costs.spent
+        before = timer.spent
         for _ in range(_ROUNDS_A_PROMPT):
-            brief = costs.spent < min(before + _SECONDS_A_PROMPT, _TIMING_SECONDS)
-            if brief or len(costs.rounds) < _LEAST_ROUNDS:
-                costs.time_round(target, drafts)
+            brief = timer.spent < min(before + _SECONDS_A_PROMPT, _TIMING_SECONDS)
+            if brief or len(timer.rounds) < _LEAST_ROUNDS:
+                timer.time_round(target, drafts)
 
     def _count(self, key: str, seconds: float, count: int) -> None:
         self._seconds[key] = self._seconds.get(key, 0.0) + seconds

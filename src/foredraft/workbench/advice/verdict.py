@@ -9,7 +9,8 @@ from foredraft.core.machine import in_units
 from foredraft.workbench.advice.forecast import WORTHWHILE, steps
 from foredraft.workbench.advice.recipes import recipes, speculation
 from foredraft.workbench.advice.screening import Candidate
-from foredraft.workbench.advice.survey import Rating, Scored, Survey
+from foredraft.workbench.advice.survey import Rating, ScoredAnswer, Survey
+from foredraft.workbench.configuration import Skipped
 from foredraft.workbench.provenance import provenance
 from foredraft.workbench.report.blocks import (
     Block,
@@ -26,7 +27,6 @@ from foredraft.workbench.report.blocks import (
     figure,
     ranged,
 )
-from foredraft.workbench.subject import Skipped
 from foredraft.workbench.terms import terms
 
 _ENGINES = {
@@ -35,7 +35,7 @@ _ENGINES = {
     "vllm": "vLLM",
     "llama.cpp": "llama.cpp",
 }
-_DEAR_DRAFT, _DEAR_ROWS, _UNEVEN = 0.25, 1.5, 1.3
+_COSTLY_DRAFT, _COSTLY_VERIFY, _UNEVEN = 0.25, 1.5, 1.3
 _SAMPLES, _CHARTED_TASKS = 8, 24
 
 
@@ -50,7 +50,7 @@ class Advice:
     def __post_init__(self) -> None:
         self.ratings = self.survey.ratings() if self.survey else []
         self.best = next((rating for rating in self.ratings if rating.helps), None)
-        causal = not self.survey or self.survey.subject.checkpoint.kind == "text"
+        causal = not self.survey or self.survey.config.checkpoint.kind == "text"
         self.settings = recipes(self.model, causal, self.flags, self.ratings)
 
     @property
@@ -62,7 +62,7 @@ class Advice:
         if unsure and unsure.overall.speedup >= WORTHWHILE:
             return _too_thin(unsure)
         if self.ratings:
-            cure = "Decode plainly, or train a better draft with foredraft distill."
+            cure = "Use plain decoding, or train a better draft model with foredraft distill."
             return (
                 f"Nothing will help on these prompts: no candidate reaches {WORTHWHILE}x plain "
                 f"decoding here. {_too_thin(unsure) if unsure else cure}"
@@ -74,7 +74,7 @@ class Advice:
     def as_json(self) -> dict[str, Any]:
         rated = [{**rating.as_json(), "reasons": self._reasons(rating)} for rating in self.ratings]
         names = {rating.candidate.draft for rating in self.ratings}
-        prices = self.survey.prices() if self.survey and self.ratings else None
+        step_costs = self.survey.step_costs() if self.survey and self.ratings else None
         return {
             "version": 1,
             "model": self.model,
@@ -82,8 +82,9 @@ class Advice:
             "best": self.best and self.best.candidate.draft,
             "candidates": [*rated, *(asdict(c) for c in self.candidates if c.draft not in names)],
             "settings": self.settings,
-            "plain_tokens_per_second": prices and 1 / prices.plain,
-            "verify_cost": prices and [each / prices.passes[0] for each in prices.passes],
+            "plain_tokens_per_second": step_costs and 1 / step_costs.plain,
+            "verify_cost": step_costs
+            and [each / step_costs.passes[0] for each in step_costs.passes],
             "skipped": [asdict(each) for each in self.skipped],
         }
 
@@ -100,11 +101,11 @@ class Advice:
             yield Prose("Reasons", lines)
         if self.skipped:
             yield Prose("Skipped", [f"{each.place}: {each.reason}" for each in self.skipped])
-        yield Prose("Advice", [self.verdict, *self._caveats()], leads=True)
+        yield Prose("Advice", [self.verdict, *self._caveats()], first_on_page=True)
         if self.settings:
             yield Snippets("Settings", {_ENGINES[key]: code for key, code in self.settings.items()})
         if survey and self.ratings:
-            yield provenance({"": survey.subject}, survey.names)
+            yield provenance({"": survey.config}, survey.names)
             yield terms("E", "v")
             yield _samples(survey.scored, self.ratings[0])
 
@@ -116,7 +117,7 @@ class Advice:
             )
         others = [name for key, name in _ENGINES.items() if key not in self.settings]
         if self.settings and others:
-            yield f"No candidate that helps has an equal in {', '.join(others)}."
+            yield f"No candidate that helps is supported by {', '.join(others)}."
         if len(self.settings) > 1:
             yield "Other engines have other costs, so treat their γ as a start."
         if "llama.cpp" in self.settings:
@@ -124,21 +125,21 @@ class Advice:
 
     def _reasons(self, rating: Rating) -> list[str]:
         assert self.survey is not None
-        overall, passes = rating.overall, self.survey.prices().passes
+        overall, passes = rating.overall, self.survey.step_costs().passes
         if overall.alpha is None:
-            return ["It never had a guess.", *rating.candidate.reasons]
+            return ["It never drafted a token.", *rating.candidate.reasons]
         judged = (
             "but the prompts are too few to judge it"
             if overall.uncertain
             else f"which is {overall.band}"
         )
-        reasons = [f"{overall.alpha:.0%} of its guesses are right, {judged}."]
+        reasons = [f"Its acceptance rate is {overall.alpha:.0%}, {judged}."]
         if overall.coverage < 0.9:
-            reasons.append(f"It has a guess for {overall.coverage:.0%} of the tokens.")
-        if rating.cost_ratio >= _DEAR_DRAFT:
-            reasons.append(f"A guess is dear, at {rating.cost_ratio:.0%} of a plain step.")
-        if (rows := passes[checked := max(overall.gamma, 2)] / passes[0]) >= _DEAR_ROWS:
-            reasons.append(f"Checking {checked} guesses takes the target {rows:.1f} times as long.")
+            reasons.append(f"It has a draft token at {overall.coverage:.0%} of the positions.")
+        if rating.cost_ratio >= _COSTLY_DRAFT:
+            reasons.append(f"A draft token is costly, at {rating.cost_ratio:.0%} of a plain step.")
+        if (ratio := passes[checked := max(overall.gamma, 2)] / passes[0]) >= _COSTLY_VERIFY:
+            reasons.append(f"Verifying {checked} draft tokens takes {ratio:.1f} plain passes.")
         speedups = [(each.speedup, task) for task, each in rating.tasks.items()]
         (low, worst), (high, top) = min(speedups), max(speedups)
         if high >= max(_UNEVEN * low, WORTHWHILE):
@@ -189,8 +190,9 @@ def _ranking(survey: Survey, ratings: Sequence[Rating]) -> Table:
     ]
     tokens = counted(sum(len(each.texts) for each in survey.scored), "token")
     note = (
-        f"{survey.subject.description}: {counted(len(survey.scored), 'prompt')}, {tokens}, and "
-        f"{1 / survey.prices().plain:.1f} tokens/s plainly. Intervals are 95%, over the prompts."
+        f"{survey.config.description}: {counted(len(survey.scored), 'prompt')}, {tokens}, and "
+        f"{1 / survey.step_costs().plain:.1f} tokens/s with plain decoding. "
+        "Intervals are 95%, over the prompts."
     )
     headers = ("draft", "α", "band", "cost ratio", "best γ", "tokens a step", "predicted speed-up")
     return Table("Ranking", headers, rows, note)
@@ -237,11 +239,13 @@ def _gammas(ratings: Sequence[Rating]) -> Chart:
         )
         for rating in ratings
     ]
-    note = "Predicted from each draft's hits and misses, and the measured cost of passes."
-    return Chart("Speed against γ", "γ, guesses a step", series, note=note, whole=True)
+    note = (
+        "Predicted from each drafter's acceptances and rejections, and the measured cost of passes."
+    )
+    return Chart("Speed against γ", "γ, draft tokens a step", series, note=note, whole=True)
 
 
-def _samples(scored: Sequence[Scored], rating: Rating) -> Samples:
+def _samples(scored: Sequence[ScoredAnswer], rating: Rating) -> Samples:
     samples: dict[str, Sample] = {}
     for each in scored:
         task = each.case.category
@@ -250,10 +254,10 @@ def _samples(scored: Sequence[Scored], rating: Rating) -> Samples:
     return Samples(f"Samples: {title}", [*samples.values()][:_SAMPLES])
 
 
-def _spans(answer: Scored, rating: Rating) -> list[Span]:
+def _spans(answer: ScoredAnswer, rating: Rating) -> list[Span]:
     origins = ["plain"]
-    track = answer.tracks[rating.candidate.draft]
-    for guesses, accepted in steps(track, answer.room, rating.overall.gamma):
-        last = "correction" if accepted < guesses else "bonus" if guesses else "plain"
+    trace = answer.traces[rating.candidate.draft]
+    for drafted, accepted in steps(trace, answer.max_tokens, rating.overall.gamma):
+        last = "correction" if accepted < drafted else "bonus" if drafted else "plain"
         origins += ["guess"] * accepted + [last]
     return list(zip(answer.texts, origins, strict=False))

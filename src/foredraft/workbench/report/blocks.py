@@ -15,7 +15,7 @@ Span = tuple[str, str]  # A token's text, and its origin.
 class Prose:
     title: str
     lines: Sequence[str]
-    leads: bool = False  # A terminal is read from its end, but a page from its start.
+    first_on_page: bool = False  # A terminal is read from its end, but a page from its start.
 
 
 @dataclass(frozen=True)

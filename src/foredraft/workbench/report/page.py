@@ -17,5 +17,7 @@ def html(title: str, blocks: Sequence[Block]) -> str:
     environment.filters["kind"] = lambda block: type(block).__name__
     environment.filters["image"] = lambda chart: b64encode(svg(chart)).decode()
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    ordered = sorted(blocks, key=lambda block: not (isinstance(block, Prose) and block.leads))
+    ordered = sorted(
+        blocks, key=lambda block: not (isinstance(block, Prose) and block.first_on_page)
+    )
     return printable(template.render(title=title, blocks=ordered))

@@ -1,7 +1,6 @@
-"""A model under one set of options, with the parts of it that measuring needs."""
+"""A loaded model under one set of options, with the parts of it that measuring needs."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +20,7 @@ from foredraft.options.method import RULE_OF, Method
 from foredraft.requests.drafters import drafter_levels
 from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.requests.request import Request
+from foredraft.runtimes.dtypes import stored_dtype
 from foredraft.workbench.prompt_files import Case
 
 _SPECULATION = {"draft", "subdraft", "gamma", "verify", *RULE_OF}
@@ -38,15 +38,15 @@ class Skipped:
     reason: str
 
 
-class Reader:
-    """Has a model read a prompt and an answer that it did not write."""
+class TeacherForcing:
+    """Runs a model over a prompt and a given answer."""
 
     def __init__(self, model: Model, prompt: TokenizedPrompt) -> None:
         self.model, self.prompt = model, prompt
         source = prompt.source
         self.cache = model.open(source and EncoderInput(self._known(source.tokens)))
 
-    def read(self, text: Sequence[int]) -> None:
+    def prefill(self, text: Sequence[int]) -> None:
         """All but the last token, whose logits come next."""
         text = self._known(text)
         rewind(self.cache, text)
@@ -57,45 +57,45 @@ class Reader:
     def logits(
         self,
         answer: Sequence[int],
-        rows: int = 64,
+        chunk: int = 64,
         groups: Callable[[int], Sequence[int]] = lambda length: (),
     ) -> Iterator[Logits]:
         """Those before each token of the answer, as far as the model's context reaches."""
-        self.read(self.prompt.tokens)
+        self.prefill(self.prompt.tokens)
         text = self._known([*self.prompt.tokens, *answer[:-1]])
         fed = text[self.cache.length : self.model.context]
-        for start in range(0, len(fed), rows):
-            part = fed[start : start + rows]
+        for start in range(0, len(fed), chunk):
+            part = fed[start : start + chunk]
             logits = self.model.forward([chain(self.cache, part, len(part))], groups(start))
             self.cache.commit(range(len(part)))
             yield from on_host(logits)
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
-        """A draft may have a shorter table of embeddings."""
+        """A draft model may have a smaller vocabulary."""
         return [token if token < self.model.vocabulary else 0 for token in tokens]
 
 
 @dataclass(frozen=True)
-class Subject:
+class Configuration:
     llm: LLM
     options: Mapping[str, Any]
     raw: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)  # As the user gave them.
 
-    def but(self, **options: Any) -> "Subject":
+    def with_options(self, **options: Any) -> "Configuration":
         return replace(self, options={**self.options, **options})
 
-    def plain(self) -> "Subject":
+    def plain(self) -> "Configuration":
         kept = {key: value for key, value in self.options.items() if key not in _SPECULATION}
         off = {"draft": "none", "gamma": 0, "verify": "match", "beams": self.beams}
         return replace(self, options=kept | off)
 
-    def twin(self) -> "Subject":
-        """The same weights, with a controller that learns from no other configuration."""
+    def twin(self) -> "Configuration":
+        """The same weights, with a drafting policy that learns from no other configuration."""
         return replace(self, llm=twin(self.llm))
 
     def answer(self, case: Case) -> Result:
-        """From empty caches."""
+        """With an empty prefix cache."""
         self.llm.reset()
         *_, last = self.llm.stream(case.prompt, raw=self.raw, **self.options)
         assert last.result is not None
@@ -138,8 +138,7 @@ class Subject:
             return self._dtype.removeprefix("torch.")
         if (asked := str(self.settings.get("weights", "stored"))) != "stored":
             return asked
-        kind, _ = max(self.checkpoint.shapes.values(), key=lambda each: math.prod(each[1]))
-        return f"as stored, {kind}"
+        return f"as stored, {stored_dtype(self.checkpoint)}"
 
     @property
     def runtime(self) -> str:
@@ -166,10 +165,10 @@ class Subject:
         ]
 
     def encode(self, case: Case) -> TokenizedPrompt:
-        encoder = runner_of(self.llm).prompts
+        prompts = runner_of(self.llm).prompts
         if isinstance(case.prompt, str):
-            return encoder.prompt(case.prompt, self.raw)
-        return encoder.conversation(case.prompt)
+            return prompts.prompt(case.prompt, self.raw)
+        return prompts.conversation(case.prompt)
 
     def request(self, prompt: TokenizedPrompt) -> Request:
         return runner_of(self.llm).request(prompt, checked(self.options))
@@ -179,8 +178,8 @@ class Subject:
         settings, vocabulary = self.request(prompt).settings, self.model.vocabulary
         return Sampler(settings.sampling, list(prompt.tokens), vocabulary, settings.constraints)
 
-    def reader(self, case: Case, draft: str | None = None) -> Reader:
-        return Reader(self.model if draft is None else self.draft(draft), self.encode(case))
+    def teacher_forcing(self, case: Case, draft: str | None = None) -> TeacherForcing:
+        return TeacherForcing(self.model if draft is None else self.draft(draft), self.encode(case))
 
     def tolerance(self, logits: Logits) -> float:
         """The native runtime gives the same bits in any pass."""
@@ -190,7 +189,7 @@ class Subject:
         return largest * _ROUNDING.get(self._dtype, _FLOAT32_ROUNDING)
 
     def load(self, draft: str) -> bool:
-        """False if the target takes no guesses."""
+        """False if the target cannot verify draft tokens."""
         return bool(runner_of(self.llm).models.resolve([draft]))
 
     def load_drafts(self) -> None:
@@ -200,15 +199,15 @@ class Subject:
         return runner_of(self.llm).models.drafts[name]
 
     def drafts(self, case: Case) -> list[str]:
-        """The models that guess for the target on this prompt."""
+        """The draft models that can be used on this prompt."""
         models, prompt = runner_of(self.llm).models, self.encode(case)
         names = drafter_levels(self._method, models)[0]
-        return [name for name in names if name in models.drafts and self.can_read(name, prompt)]
+        return [name for name in names if name in models.drafts and self.can_draft(name, prompt)]
 
-    def borrows(self, draft: str) -> bool:
+    def shares_kv_cache(self, draft: str) -> bool:
         return runner_of(self.llm).models.borrows(draft)
 
-    def can_read(self, draft: str, prompt: TokenizedPrompt) -> bool:
+    def can_draft(self, draft: str, prompt: TokenizedPrompt) -> bool:
         fits = len(prompt.tokens) <= self.draft(draft).context
         return fits and runner_of(self.llm).models.can_read(draft, prompt.source)
 
@@ -216,11 +215,11 @@ class Subject:
         """The bytes of each model that it uses, by a key that is the same wherever that is used."""
         models = runner_of(self.llm).models
         names = self.drafters
-        plans = [
+        specs = [
             models.target_spec,
             *(models.draft_specs[name] for name in names if name in models.draft_specs),
         ]
-        return {id(plan): plan.bytes for plan in plans}
+        return {id(spec): spec.bytes for spec in specs}
 
     @property
     def _method(self) -> Method:
@@ -237,16 +236,16 @@ class Subject:
 
 
 def usable(
-    subjects: Iterable[Subject], cases: Iterable[Case], limit: int | None = None
+    configs: Iterable[Configuration], cases: Iterable[Case], limit: int | None = None
 ) -> tuple[list[Case], list[Skipped]]:
     """A prompt that a model cannot take is reported before any time is spent, and left out."""
-    subjects, kept, skipped = list(subjects), list[Case](), list[Skipped]()
+    configs, kept, skipped = list(configs), list[Case](), list[Skipped]()
     for case in cases:
         if len(kept) == limit:
             break
         try:
-            for subject in subjects:
-                subject.encode(case)
+            for config in configs:
+                config.encode(case)
             kept.append(case)
         except InputError as error:
             skipped.append(Skipped(case.place, str(error)))

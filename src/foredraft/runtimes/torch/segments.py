@@ -1,4 +1,4 @@
-"""A segment that has been checked, with each node's place in its text."""
+"""A segment that has been checked, with each node's position in its text."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -13,7 +13,7 @@ CacheT = TypeVar("CacheT", bound=SlotCache)
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Generic[CacheT]):
+class CheckedSegment(Generic[CacheT]):
     cache: CacheT
     tokens: list[int]
     outputs: int
@@ -25,16 +25,16 @@ class Rows(Generic[CacheT]):
         return self.parents == list(range(-1, len(self.parents) - 1))
 
     def ancestry(self) -> NDArray[np.bool_]:
-        """[rows, pending nodes]: whether a row descends from a node, or is that node."""
-        sees = np.eye(len(self.parents), dtype=bool)
+        """[tokens, pending nodes]: whether a token descends from a node, or is that node."""
+        ancestors = np.eye(len(self.parents), dtype=bool)
         for node, parent in enumerate(self.parents):
             if parent >= 0:
-                sees[node] |= sees[parent]
-        return sees[-len(self.tokens) :]
+                ancestors[node] |= ancestors[parent]
+        return ancestors[-len(self.tokens) :]
 
 
-def checked(segment: Segment, kind: type[CacheT], model: Model) -> Rows[CacheT]:
-    """On a GPU an index out of range would end the process's use of it, so none gets there."""
+def checked(segment: Segment, kind: type[CacheT], model: Model) -> CheckedSegment[CacheT]:
+    """On a GPU, an index out of range would make the device unusable for the whole process."""
     cache, tokens = segment.cache, [int(token) for token in segment.tokens]
     assert isinstance(cache, kind)
     if len(segment.parents) != len(tokens):
@@ -51,7 +51,7 @@ def checked(segment: Segment, kind: type[CacheT], model: Model) -> Rows[CacheT]:
         positions.append(cache.length if parent < 0 else positions[parent] + 1)
     if max(positions, default=0) >= model.context:
         raise ValueError("A token lies past the end of the context.")
-    rows = Rows(cache, tokens, segment.outputs, parents, positions)
-    if model.shape != "tree" and not rows.is_chain:
-        raise ValueError("This model checks one chain of tokens, and not a tree.")
-    return rows
+    member = CheckedSegment(cache, tokens, segment.outputs, parents, positions)
+    if model.shape != "tree" and not member.is_chain:
+        raise ValueError("This model verifies one chain of tokens, and not a tree.")
+    return member
