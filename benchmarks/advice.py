@@ -41,22 +41,22 @@ def main() -> None:
 
     options = {"max_tokens": args.max_tokens, "seed": 0, "gamma": predicted["gamma"]}
     ours = Configuration(LLM(args.model, draft=args.draft), options)
-    subjects = {"plain": ours.plain().twin(), "speculative": ours}
+    configs = {"plain": ours.plain().twin(), "speculative": ours}
     cases, _ = usable([ours], spread(read_cases(args.prompts)), predicted["prompts"])
     ours.llm.generate("1, 2, 3,", raw=True, max_tokens=8)  # The first passes touch fresh memory.
     trials = []
     for case in cases:
-        for each in subjects.values():
+        for each in configs.values():
             each.llm.reset()
-        streams = {n: each.llm.stream(case.prompt, **each.options) for n, each in subjects.items()}
+        streams = {n: each.llm.stream(case.prompt, **each.options) for n, each in configs.items()}
         trials.append(Trial(case.category, side_by_side(streams)))
     measured = summarize(trials)[-1][1]["speculative"]
 
     print(f"{len(cases)} prompts, α {predicted['alpha']:.2f}, c {predicted['cost_ratio']:.3f}")
     print(f"At γ = {predicted['gamma']}      predicted  measured   error")
     for key in ("tokens_per_step", "speedup"):
-        guess, truth = predicted[key], getattr(measured, key)
-        print(f"{key:15} {guess:8.2f}  {truth:8.2f}  {guess / truth - 1:+6.1%}")
+        expected, actual = predicted[key], getattr(measured, key)
+        print(f"{key:15} {expected:8.2f}  {actual:8.2f}  {expected / actual - 1:+6.1%}")
 
 
 if __name__ == "__main__":

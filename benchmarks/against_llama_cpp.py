@@ -69,7 +69,7 @@ def main() -> None:
     parser = arguments(__doc__, limit=7)
     parser.add_argument("--server", type=Path, required=True, help="the llama-server program")
     parser.add_argument(
-        "--weights", choices=WEIGHT_FORMATS, help="ours; without it, only llama.cpp's modes race"
+        "--weights", choices=WEIGHT_FORMATS, help="ours; without it, only llama.cpp's modes run"
     )
     parser.add_argument(
         "--mode", nargs=2, action="append", required=True, metavar=("NAME", "FLAGS")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import transformers
-from harness import arguments, report
+from harness import arguments, of_tasks, report
 
 from foredraft import LLM
 from foredraft.api.llm import runner_of, twin
@@ -16,18 +16,17 @@ def main() -> None:
     parser = arguments(__doc__, limit=4)
     parser.add_argument("task", help="a category of the prompts")
     parser.add_argument("--beams", type=int, default=4)
-    parser.add_argument("--draft", action="append", default=[], help="race this draft too")
+    parser.add_argument("--draft", action="append", default=[], help="time this draft too")
     parser.add_argument("--characters", type=int, help="use only the start of each prompt")
     parser.add_argument("--check", action="store_true", help="compare with transformers instead")
     args = parser.parse_args()
     cases = [
         Case(str(case.prompt)[: args.characters], case.category, case.place)
-        for case in read_cases(args.prompts)
-        if case.category == args.task
+        for case in of_tasks(read_cases(args.prompts), [args.task])
     ][: args.limit]
     llm = LLM(args.model)
     options: dict[str, Any] = {"beams": args.beams, "max_tokens": args.max_tokens, "raw": True}
-    runners = {
+    decoders = {
         name: timed_decoder(twin(llm), draft=name, **options)
         for name in ("none", "auto", *args.draft)
     }
@@ -42,11 +41,11 @@ def main() -> None:
             output = model.generate(**inputs, num_beams=args.beams, max_new_tokens=args.max_tokens)
             return Run(output[0, inputs.input_ids.shape[1] if causal else 1 :].tolist(), 1, 1, 1, 1)
 
-        same = sum(theirs(case).token_ids == runners["auto"](case).token_ids for case in cases)
+        same = sum(theirs(case).token_ids == decoders["auto"](case).token_ids for case in cases)
         print(f"{same} of {len(cases)} answers have the tokens of transformers.")
     else:
-        list(interleave(runners, [Case("Once upon a time", "", "")]))  # Fresh memory is slow.
-        report(interleave(runners, cases), args.out)
+        list(interleave(decoders, [Case("Once upon a time", "", "")]))  # Fresh memory is slow.
+        report(interleave(decoders, cases), args.out)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from foredraft.api.llm import runner_of
 from foredraft.core.contracts import Model, chain
 from foredraft.options.method import Gamma
 from foredraft.requests.prompts import TokenizedPrompt
-from foredraft.workbench.prompt_files import read_cases
+from foredraft.workbench.prompt_files import BUILTIN_PROMPTS, read_cases
 
 GAMMAS = (2, 4, 8, 16)
 
@@ -47,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("drafts", nargs="+", help="in pairs: before training, and after")
     parser.add_argument("--model", required=True)
-    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--prompts", type=Path, default=BUILTIN_PROMPTS)
     parser.add_argument("--timed", type=int, default=7, help="prompts to time the first pair on")
     parser.add_argument("--gamma", type=int, default=8, help="timed beside auto")
     given = parser.parse_args()

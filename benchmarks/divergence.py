@@ -35,7 +35,7 @@ def log_probabilities(name: str, weights: str, chunks: list[list[int]]) -> NDArr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=Path, required=True, help="joined to make the text")
+    parser.add_argument("--prompts", type=Path, help="joined to make the text; default: our docs")
     parser.add_argument("--perplexity", required=True, help="the llama-perplexity program")
     parser.add_argument("--gguf", required=True, help="the files, with {} for F16, Q8_0 and Q4_0")
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -44,7 +44,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         text, base = Path(folder, "text"), Path(folder, "base")
-        text.write_text("\n\n".join(str(case.prompt) for case in read_cases(args.prompts)))
+        if args.prompts:
+            parts = [str(case.prompt) for case in read_cases(args.prompts)]
+        else:  # The built-in prompts are too short to fill the chunks.
+            parts = [p.read_text() for p in sorted(Path(__file__).parents[1].glob("docs/*.md"))]
+        text.write_text("\n\n".join(parts))
         command = [args.perplexity, "-f", text, "-c", CHUNK, "-b", CHUNK, "--chunks", args.chunks]
         command += ["-t", usable_cores(), "--kl-divergence-base", base]
         for kind in ("F16", "Q8_0", "Q4_0"):

@@ -15,7 +15,7 @@ import ctranslate2  # type: ignore[import-not-found,import-untyped,unused-ignore
 import numpy as np
 import torch
 import transformers
-from harness import arguments, report
+from harness import arguments, of_tasks, report
 
 from foredraft import LLM
 from foredraft.api.llm import twin
@@ -37,8 +37,8 @@ def text_cases(args: argparse.Namespace, checkpoint: Checkpoint) -> list[Case]:
         tokens = checkpoint.tokenizer.encode(str(case.prompt), limit, add_special_tokens=True)
         return tokens is not None and len(tokens) <= limit
 
-    cases = [case for case in read_cases(args.prompts) if case.category == args.task and fits(case)]
-    return cases[: args.limit]
+    cases = of_tasks(read_cases(args.prompts), [args.task])
+    return list(filter(fits, cases))[: args.limit]
 
 
 def clips(folder: Path) -> dict[str, Any]:
@@ -50,16 +50,20 @@ def clips(folder: Path) -> dict[str, Any]:
     return found | {"joined": np.concatenate(list(found.values()))[: 30 * RATE]}
 
 
-def listening(llm: LLM, audio: dict[str, Any], **options: Any) -> TimedDecoder:
+def by_foredraft(llm: LLM, audio: dict[str, Any], **options: Any) -> TimedDecoder:
     def run(case: Case) -> Run:
         llm.reset()
         started = clock()
-        heard = llm.transcribe(
+        transcription = llm.transcribe(
             audio[str(case.prompt)], sampling_rate=RATE, language="en", **options
         )
-        s, seconds = heard.stats, clock() - started
+        s, seconds = transcription.stats, clock() - started
         return Run(
-            heard.token_ids, s.prompt_tokens, s.steps, seconds - s.decode_seconds, s.decode_seconds
+            transcription.token_ids,
+            s.prompt_tokens,
+            s.steps,
+            seconds - s.decode_seconds,
+            s.decode_seconds,
         )
 
     return run
@@ -78,19 +82,19 @@ class Stopwatch(transformers.StoppingCriteria):
 
 
 def by_transformers(
-    model: Any, read: Callable[[Case], Any], skip: int, **options: Any
+    model: Any, inputs_of: Callable[[Case], Any], skip: int, **options: Any
 ) -> TimedDecoder:
     def run(case: Case) -> Run:
         started, watch = clock(), Stopwatch()
         criteria = transformers.StoppingCriteriaList([watch])
-        model.generate(**read(case), stopping_criteria=criteria, num_beams=1, **options)
+        model.generate(**inputs_of(case), stopping_criteria=criteria, num_beams=1, **options)
         first, last = watch.times[0], watch.times[-1]
         return Run(watch.tokens[skip:], 1, len(watch.times), first - started, last - first)
 
     return run
 
 
-def translating(folder: str, checkpoint: Checkpoint, most: int) -> TimedDecoder:
+def by_ctranslate2(folder: str, checkpoint: Checkpoint, most: int) -> TimedDecoder:
     translator = ctranslate2.Translator(
         folder, compute_type="float32", intra_threads=usable_cores()
     )
@@ -118,7 +122,9 @@ def translating(folder: str, checkpoint: Checkpoint, most: int) -> TimedDecoder:
     return run
 
 
-def hearing(folder: str, checkpoint: Checkpoint, read: Callable[[Case], Any]) -> TimedDecoder:
+def by_ctranslate2_whisper(
+    folder: str, checkpoint: Checkpoint, inputs_of: Callable[[Case], Any]
+) -> TimedDecoder:
     whisper = ctranslate2.models.Whisper(
         folder, compute_type="float32", intra_threads=usable_cores()
     )
@@ -129,7 +135,7 @@ def hearing(folder: str, checkpoint: Checkpoint, read: Callable[[Case], Any]) ->
     def run(case: Case) -> Run:
         """It reports no steps, so the time to its first token is that of a run that ends there."""
         started = clock()
-        features = ctranslate2.StorageView.from_array(read(case)["input_features"].numpy())
+        features = ctranslate2.StorageView.from_array(inputs_of(case)["input_features"].numpy())
         encoded, after_encoder = whisper.encode(features), clock()
         whisper.generate(encoded, [prompt], beam_size=1, max_length=len(prompt) + 1)
         first = clock()
@@ -142,12 +148,16 @@ def hearing(folder: str, checkpoint: Checkpoint, read: Callable[[Case], Any]) ->
 
 def main() -> None:
     parser = arguments(__doc__, limit=8)
-    parser.add_argument("task", help="a category of the prompts, or speech for a folder of clips")
+    parser.add_argument(
+        "task", help="a category of the prompts, or speech if --prompts holds clips"
+    )
     parser.add_argument("--assistant", help="a draft for the assisted generation of transformers")
-    parser.add_argument("--draft", action="append", default=[], help="race this draft of ours too")
+    parser.add_argument("--draft", action="append", default=[], help="time this draft of ours too")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--converted", type=Path, help="keep CTranslate2's model in this folder")
     args = parser.parse_args()
+    if args.task == "speech" and not any(args.prompts.glob("*.wav")):
+        parser.error("for speech, give --prompts a folder of WAV files")
     torch.set_num_threads(usable_cores())
     transformers.logging.set_verbosity_error()
     llm, checkpoint, speech = LLM(args.model), Checkpoint(args.model), args.task == "speech"
@@ -156,23 +166,23 @@ def main() -> None:
     if speech:
         audio = clips(args.prompts)
         cases = [Case(name, name if name == "joined" else "clips", "") for name in audio]
-        runners = {n: listening(twin(llm), audio, draft=draft) for n, draft in drafts.items()}
+        decoders = {n: by_foredraft(twin(llm), audio, draft=draft) for n, draft in drafts.items()}
         options: dict[str, Any] = {"language": "en", "skip": 4}
         head: Any = transformers.AutoModelForSpeechSeq2Seq
 
-        def read(case: Case) -> Any:
+        def inputs_of(case: Case) -> Any:
             clip = audio[str(case.prompt)]
             return checkpoint.extractor(clip, sampling_rate=RATE, return_tensors="pt")
     else:
         cases, most = text_cases(args, checkpoint), args.max_tokens
-        runners = {
+        decoders = {
             n: timed_decoder(twin(llm), draft=d, max_tokens=most, beams=1)
             for n, d in drafts.items()
         }
         options, head = {"max_new_tokens": most, "skip": 1}, transformers.AutoModelForSeq2SeqLM
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
 
-        def read(case: Case) -> Any:
+        def inputs_of(case: Case) -> Any:
             return tokenizer(case.prompt, return_tensors="pt")
 
     if not args.alone:
@@ -183,18 +193,18 @@ def main() -> None:
         if not speech:
             modes["prompt lookup"] = {"prompt_lookup_num_tokens": 10}
         for name, mode in modes.items():
-            runners[f"transformers {name}"] = by_transformers(model, read, **options, **mode)
+            decoders[f"transformers {name}"] = by_transformers(model, inputs_of, **options, **mode)
         with tempfile.TemporaryDirectory() as scratch:
             folder = str(args.converted or Path(scratch, "model"))
             if not Path(folder).exists():
                 ctranslate2.converters.TransformersConverter(args.model).convert(folder)
-            runners["CTranslate2"] = (
-                hearing(folder, checkpoint, read)
+            decoders["CTranslate2"] = (
+                by_ctranslate2_whisper(folder, checkpoint, inputs_of)
                 if speech
-                else translating(folder, checkpoint, most)
+                else by_ctranslate2(folder, checkpoint, most)
             )
-    list(interleave(runners, cases[:1]))  # The first passes touch fresh memory.
-    report(interleave(runners, cases), args.out)
+    list(interleave(decoders, cases[:1]))  # The first passes touch fresh memory.
+    report(interleave(decoders, cases), args.out)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,25 @@
-"""What the benchmarks share: arguments, the race, and its table."""
+"""What the benchmarks share: arguments, prompts, and the table of results."""
 
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.hub.tokenizer import Tokenizer
 from foredraft.workbench.bench import Trial, summarize
-from foredraft.workbench.prompt_files import Case, read_cases
+from foredraft.workbench.prompt_files import BUILTIN_PROMPTS, Case, read_cases
 
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def arguments(description: str | None, limit: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument(
+        "--prompts", type=Path, default=BUILTIN_PROMPTS, help="default: the built-in set"
+    )
     parser.add_argument("--limit", type=int, default=limit)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -29,16 +31,24 @@ def cases_of(args: argparse.Namespace) -> list[Case]:
     return read_cases(args.prompts)[: args.limit]
 
 
+def of_tasks(cases: list[Case], tasks: Collection[str]) -> list[Case]:
+    """All of them, if no task is named."""
+    known = sorted({case.category for case in cases})
+    if unknown := [task for task in tasks if task not in known]:
+        raise SystemExit(f"No prompt has the task {unknown[0]}. Use one of: {', '.join(known)}.")
+    return [case for case in cases if not tasks or case.category in tasks]
+
+
 def prompt_tokens(tokenizer: Tokenizer, case: Case) -> list[int]:
-    """The ids that Foredraft gives a chat model, so that a peer gets the very same."""
+    """The ids that Foredraft gives a chat model, so that another engine gets the very same."""
     text = case.prompt
     text = tokenizer.render([{"role": "user", "content": text}] if isinstance(text, str) else text)
     return tokenizer.encode(text, len(text), add_special_tokens=False) or []
 
 
-def report(race: Iterable[Trial], out: Path | None) -> None:
+def report(running: Iterable[Trial], out: Path | None) -> None:
     trials = []
-    for trial in race:
+    for trial in running:
         trials.append(trial)
         print(f"Prompt {len(trials)} is done.", file=sys.stderr, flush=True)
         if out:

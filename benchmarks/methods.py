@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import DEFAULT_DRAFT, arguments, cases_of, report
+from harness import DEFAULT_DRAFT, arguments, cases_of, of_tasks, report
 
 from foredraft import LLM, Piece
 from foredraft.api.llm import runner_of, twin
@@ -63,7 +63,7 @@ SUITES: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def side_by_side(streams: Mapping[str, Iterator[Piece]]) -> dict[str, Run]:
-    """Whoever has the fewest tokens goes next."""
+    """The stream with the fewest tokens goes next."""
     times: dict[str, list[float]] = {name: [] for name in streams}
     runs: dict[str, Run] = {}
     while running := [name for name in streams if name not in runs]:
@@ -96,24 +96,26 @@ def copying() -> Case:
 
 
 def long_text(cases: Sequence[Case]) -> Case:
+    """The prompts' articles, and then this project's docs as far as those fall short."""
     articles = [str(case.prompt) for case in cases if case.category in ("summarization", "rag")]
-    text = "\n\n".join(articles)[:26000]
+    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    text = "\n\n".join([*articles, *(page.read_text() for page in pages)])[:26000]
     return Case(f"{text}\n\nSummarize each of the texts above in turn.", "long context", "")
 
 
 def time_passes(llm: LLM) -> None:
-    """On the cache that the last answer left, cut shorter and shorter."""
+    """On the KV cache that the last answer left, cut shorter and shorter."""
     cache = runner_of(llm).prefix_cache.idle[-1].cache
     for length in (cache.length, cache.length // 2, cache.length // 10):
         times: dict[int, list[float]] = {1: [], 8: []}
-        for rows in [1, 8] * 7:
+        for size in [1, 8] * 7:
             cache.truncate(length)
-            tree = Segment(cache, range(rows), [(node - 1) // 2 for node in range(rows)], rows)
+            tree = Segment(cache, range(size), [(node - 1) // 2 for node in range(size)], size)
             started = time.perf_counter()
             runner_of(llm).target.forward([tree])
-            times[rows].append(time.perf_counter() - started)
-        medians = {rows: round(statistics.median(each) * 1e3) for rows, each in times.items()}
-        print(f"{length} cached tokens; ms a pass, by rows: {medians}")
+            times[size].append(time.perf_counter() - started)
+        medians = {size: round(statistics.median(each) * 1e3) for size, each in times.items()}
+        print(f"{length} cached tokens; ms a pass, by its tokens: {medians}")
 
 
 class NativeTime:
@@ -149,11 +151,12 @@ def main() -> None:
     parser = arguments(__doc__, limit=7)
     parser.add_argument("suite", choices=[*SUITES, "copying", "long-context", "python-share"])
     parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--tasks", nargs="+", help="only the prompts of these categories")
+    parser.add_argument(
+        "--tasks", nargs="+", default=[], help="only the prompts of these categories"
+    )
     args = parser.parse_args()
     common = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 0}
-    llm, cases = LLM(args.model), cases_of(args)
-    cases = [case for case in cases if not args.tasks or case.category in args.tasks]
+    cases, llm = of_tasks(cases_of(args), args.tasks), LLM(args.model)
     if args.suite == "python-share":
         return python_share(llm, cases, common)
     cases = {"copying": [copying()], "long-context": [long_text(cases)]}.get(args.suite, cases)

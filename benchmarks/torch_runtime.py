@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 from against_transformers import Stopwatch
-from harness import DEFAULT_DRAFT, arguments, prompt_tokens, report
+from harness import DEFAULT_DRAFT, arguments, of_tasks, prompt_tokens, report
 
 from foredraft import LLM, accelerate
 from foredraft.api.llm import twin
@@ -50,7 +50,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(usable_cores())
     checkpoint, most = Checkpoint(args.model), args.max_tokens
-    cases = [c for c in read_cases(args.prompts) if args.task in (None, c.category)][: args.limit]
+    cases = of_tasks(read_cases(args.prompts), [args.task] if args.task else [])[: args.limit]
 
     auto = "AutoModelForCausalLM" if checkpoint.kind == "text" else "AutoModelForSeq2SeqLM"
     model, assistant = (

@@ -23,7 +23,7 @@ from foredraft.engine.submission import Submission
 from foredraft.grammar.constraints import Grammar
 from foredraft.loading.models import Models
 from foredraft.options.method import DraftChoice, Method
-from foredraft.requests.drafters import drafter_levels
+from foredraft.requests.drafters import Levels, drafter_levels
 from foredraft.requests.generation_config import GenerationConfig
 from foredraft.requests.prompts import PromptTokenizer, TokenizedPrompt
 from foredraft.requests.request import Request, build_request, grammar_of
@@ -140,6 +140,11 @@ class Runner:
             entry.cache.commit(range(len(uncached)))
             self.prefix_cache.give_back(entry)
         return on_host(logits[0])
+
+    def drafters(self, method: Method) -> Levels:
+        """The target's drafters by name, then each level of subdrafts. It loads the models."""
+        self._load_drafts(method)
+        return drafter_levels(method, self.models)
 
     def reset(self) -> None:
         """Empties the prefix cache, and forgets what drafters keep of finished requests."""

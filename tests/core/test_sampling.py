@@ -79,7 +79,7 @@ def test_greedy_decoding_takes_the_best_penalised_token():
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 @pytest.mark.parametrize("sampling", [Sampling(0.6), Sampling(2.0, top_k=5, min_p=0.3)], ids=str)
-def test_draws_follow_the_distribution(sampling, varying):
+def test_samples_follow_the_distribution(sampling, varying):
     logits, draws = np.float32([1, 0.5, 0, -0.5, -2, -3]), 4000
     counts = np.zeros(6)
     for i in range(draws):
@@ -138,7 +138,7 @@ def test_scores_that_are_not_finite_are_reported(sampling, damage):
             use(logits, [])
 
 
-def test_dice_are_fair_and_repeatable():
+def test_the_random_numbers_are_unbiased_and_repeatable():
     def throws(seed):
         dice = SeededDice(Sampling(seed=seed))
         return [(dice.chance(0.2), dice.pick(np.array([3.0, 0, 1]))) for _ in range(2000)]

@@ -111,7 +111,7 @@ def test_whisper_drafts_from_the_spectrogram_that_the_caller_gave(checkpoint, ca
     assert not logged(caplog)
 
 
-def test_encoder_outputs_may_stand_for_the_source(caplog):
+def test_encoder_outputs_may_replace_the_encoders_input(caplog):
     model = shared("t5")
     encoded = model.get_encoder()(batch(7)["input_ids"])
     method = accelerate([build("t5"), "recycle"], gamma=2)
@@ -120,7 +120,7 @@ def test_encoder_outputs_may_stand_for_the_source(caplog):
 
 
 def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
-    def witnessed(**custom):
+    def recorded(**custom):
         seen = []
 
         def processor(ids, scores):  # It keeps state, and treats each row in its own way.
@@ -149,11 +149,11 @@ def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
         )
         return seen, output.tolist()
 
-    assert witnessed(custom_generate=accelerate(build(), gamma=4)) == witnessed()
+    assert recorded(custom_generate=accelerate(build(), gamma=4)) == recorded()
 
 
 @pytest.mark.parametrize("most", [1, 2, 4, 5, 30])
-def test_rows_end_inside_accepted_draft_tokens_and_are_padded(most):
+def test_sequences_end_inside_accepted_draft_tokens_and_are_padded(most):
     model, inputs = shared(), batch(12, 5)
     free = model.generate(**inputs, **LONG)[:, 12:]
     ends = [END, int(free[0, 2]), int(free[1, 11])]
@@ -216,7 +216,7 @@ def test_model_that_cannot_be_speculated_on_is_handed_back(kind, training, reaso
     assert reason in message
 
 
-def test_streamer_is_fed_and_ended_when_a_call_is_handed_back():
+def test_streamer_gets_its_tokens_and_is_ended_when_a_call_is_handed_back():
     class Streamer(list):
         put = list.append
 

@@ -36,20 +36,20 @@ def by_definition(step):
     return text[len(PROMPT) :]
 
 
-def kept(text, block, stands):
+def verified(text, block, accepts):
     count = next(
-        (n for n in range(len(block)) if not stands(text + block[:n], block[n])), len(block)
+        (n for n in range(len(block)) if not accepts(text + block[:n], block[n])), len(block)
     )
     return block[:count] + plain(BIG, text + block[:count], 1)
 
 
 @pytest.mark.parametrize("lenience", [0.05, 0.5])
-def test_greedy_lenience_keeps_guesses_near_the_best(lenience):
-    def stands(text, token):
+def test_greedy_lenience_accepts_draft_tokens_near_the_best(lenience):
+    def accepts(text, token):
         return (p := softmax(BIG(text)))[token] >= lenience * p.max()
 
     expected = by_definition(
-        lambda text, room: kept(text, plain(little, text, min(5, room)), stands)
+        lambda text, room: verified(text, plain(little, text, min(5, room)), accepts)
     )
     result = run(Lenient(lenience))
     assert result.token_ids == expected != plain(BIG, PROMPT, COUNT)
@@ -57,7 +57,7 @@ def test_greedy_lenience_keeps_guesses_near_the_best(lenience):
 
 
 @pytest.mark.parametrize(("of", "threshold"), [("top", 0.8), ("guess", 0.6)])
-def test_a_block_stands_whole_or_the_target_writes_its_stretch(of, threshold):
+def test_a_block_is_accepted_whole_or_the_target_decodes_its_positions(of, threshold):
     outcomes = set()
 
     def step(text, room):
@@ -76,12 +76,14 @@ def test_a_block_stands_whole_or_the_target_writes_its_stretch(of, threshold):
 
 
 @pytest.mark.parametrize(("fallback", "rollback"), [(0.6, 2), (0.6, 5), (0, 50)])
-def test_the_little_model_writes_until_it_doubts_and_the_big_one_rolls_back(fallback, rollback):
+def test_bild_drafts_until_the_fallback_and_the_target_rolls_back(fallback, rollback):
     def step(text, room):
         block = []
         while len(block) < min(10, room) and softmax(little(text + block)).max() >= fallback:
             block += plain(little, text + block, 1)
-        return kept(text, block, lambda text, token: -np.log(softmax(BIG(text))[token]) <= rollback)
+        return verified(
+            text, block, lambda text, token: -np.log(softmax(BIG(text))[token]) <= rollback
+        )
 
     result = run(BigLittle(fallback, rollback))
     assert result.token_ids == by_definition(step) != plain(BIG, PROMPT, COUNT)
@@ -107,7 +109,7 @@ def test_a_tie_does_not_pass_at_full_strictness():
 
 
 @pytest.mark.parametrize("rule", [Lenient(1e-9), Threshold(0), BigLittle(0, np.inf)], ids=str)
-def test_no_rule_lets_a_forbidden_token_through(rule):
+def test_no_rule_accepts_a_forbidden_token(rule):
     target = Stateless(lambda texts: [[0, 1, -np.inf]] * len(texts), 3)
     draft = Stateless(lambda texts: [[0, 0, 9]] * len(texts), 3)
     assert decode(target, [0], max_tokens=9, draft=draft, verify=rule).token_ids == [1] * 9

@@ -12,7 +12,7 @@ def test_the_branch_that_holds_the_targets_tokens_is_accepted():
     assert Match().verify(draft, logits, Sampler(Sampling(), [0], 6)) == Verdict([1, 4], 5)
 
 
-def test_accepted_guesses_are_penalised_in_the_same_step():
+def test_accepted_draft_tokens_are_penalised_in_the_same_step():
     logits = np.float32([[0, 3, 2]] * 3)
     sampler = Sampler(Sampling(repetition_penalty=2.0), [0], 3)
     assert Match().verify(chain_of([1, 1]), logits, sampler) == Verdict([0], 2)

@@ -1,4 +1,4 @@
-"""Every way that the dice can fall is followed, so these distributions are exact."""
+"""Every random outcome is enumerated, so these distributions are exact."""
 
 import numpy as np
 import pytest
@@ -30,17 +30,17 @@ TARGET, DRAFT, SUBDRAFT = (hashed(4, seed, spread=0.7) for seed in range(3))
 FILTERED = Sampling(0.8, top_k=3, top_p=0.85, min_p=0.2, repetition_penalty=1.3)
 
 
-class RedrawsFromTheTarget(Rejection):
-    """The classic mistake: after a rejection it draws from p, not from the residual."""
+class ResamplesFromTheTarget(Rejection):
+    """The classic mistake: after a rejection it samples from p, not from the residual."""
 
     def verify(self, draft, logits, sampler):
         branch = []
         p = sampler.distribution(logits[0], branch)
-        for guess in draft.guesses:
-            q = 1 if guess.q is None else guess.q[guess.token]
-            if not sampler.dice.chance(min(1, p[guess.token] / q)):
+        for drafted in draft.guesses:
+            q = 1 if drafted.q is None else drafted.q[drafted.token]
+            if not sampler.dice.chance(min(1, p[drafted.token] / q)):
                 break
-            branch.append(guess.token)
+            branch.append(drafted.token)
             p = sampler.distribution(logits[len(branch)], branch)
         return Verdict(list(range(len(branch))), sampler.dice.pick(p))
 
@@ -109,7 +109,7 @@ def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, length_rule=None
 
 
 @pytest.mark.parametrize(("q", "p", "chance"), [(0.6, 0.8, 1), (0.7, 0.75, 1), (0.5, 0.2, 0.4)])
-def test_a_guess_is_accepted_with_probability_p_over_q(q, p, chance):
+def test_a_draft_token_is_accepted_with_probability_p_over_q(q, p, chance):
     def accepted(dice):
         sampler = Sampler(Sampling(1.0), [0], 2)
         sampler.dice = dice
@@ -144,7 +144,7 @@ def test_the_mean_number_accepted_is_the_papers(rule, gamma, mean):
 
 @settings(max_examples=15)
 @given(st.integers(0, 1000), st.integers(1, 3))
-def test_block_accepts_no_fewer_guesses_than_rejection(seed, gamma):
+def test_block_accepts_no_fewer_tokens_than_rejection(seed, gamma):
     pair = hashed(3, seed, spread=1), hashed(3, seed + 1, spread=1)
     assert mean_accepted(Block(), *pair, gamma) >= mean_accepted(Rejection(), *pair, gamma) - 1e-12
 
@@ -204,11 +204,11 @@ def test_the_engine_keeps_the_targets_distribution(rule, levels, gamma):
 
 
 @pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
-def test_an_exit_after_an_unlikely_guess_keeps_the_targets_distribution(rule):
+def test_an_exit_after_an_unlikely_draft_token_keeps_the_targets_distribution(rule):
     length_rule = lambda: AdaptiveExit(min_token_probability=0.25)  # noqa: E731
     error, runs = error_of_the_engine(rule, [["draft"]], "auto", length_rule=length_rule)
     assert error < 1e-12
-    # With nothing accepted, there is room for two guesses and then for one. Some runs exit early.
+    # With nothing accepted, there is room for two draft tokens, then one. Some runs exit early.
     assert {stats.drafted for stats in runs if not stats.accepted} == {2, 3}
 
 
@@ -219,6 +219,6 @@ def test_a_draft_that_lacks_some_tokens_keeps_the_targets_distribution():
 
 
 def test_a_wrong_rule_fails_the_same_checks():
-    assert error_of_the_rule(RedrawsFromTheTarget(), FILTERED) > 0.01
-    assert error_of_the_engine(RedrawsFromTheTarget(), [["draft"]], 1)[0] > 0.01
-    assert error_of_the_engine(RedrawsFromTheTarget(), [["lookup"]], 1)[0] > 0.01
+    assert error_of_the_rule(ResamplesFromTheTarget(), FILTERED) > 0.01
+    assert error_of_the_engine(ResamplesFromTheTarget(), [["draft"]], 1)[0] > 0.01
+    assert error_of_the_engine(ResamplesFromTheTarget(), [["lookup"]], 1)[0] > 0.01

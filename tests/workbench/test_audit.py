@@ -18,7 +18,7 @@ def audit(llm, samples=600, **options):
 
 
 class NoResidual:
-    """A classic mistake: after a rejection it draws from p, and not from what p has over q."""
+    """A classic mistake: after a rejection it samples from p, and not from what p has over q."""
 
     exact, coupled = True, False
 
@@ -34,7 +34,7 @@ class NoResidual:
 
 
 class RunnerUp:
-    """Writes the second best token at these lengths of the answer, and notes the margins."""
+    """Emits the second best token at these lengths of the answer, and notes the margins."""
 
     exact = coupled = True
 

@@ -14,7 +14,7 @@ def result(drawn_from, samples, seed):
     return test.result()
 
 
-def test_fair_draws_raise_no_alarm():
+def test_unbiased_samples_raise_no_alarm():
     p_values = np.array([result(P, 150, seed).p_value for seed in range(60)])
     assert p_values.min() > 0.001
     assert (p_values < 0.1).mean() <= 0.15

@@ -44,7 +44,7 @@ def test_text_stays_text_in_the_terminal(capsys):
 def test_no_cell_is_a_formula():
     texts = ["=1+1", "+1", "-1", "@A1", "\t=1", 'a,"b"\nc']
     written = files.as_csv([{"task": text, "loss": -1.5} for text in texts])
-    _, *rows = csv.teacher_forcing(io.StringIO(written))
+    _, *rows = csv.reader(io.StringIO(written))
     assert [task for task, _ in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
     assert {loss for _, loss in rows} == {"-1.5"}
 

@@ -59,7 +59,7 @@ def bias(sequences: Sequence[tuple[Sequence[int], float]]) -> Constraint:
     return apply
 
 
-def shift(amounts: Mapping[int, float]) -> Constraint:
+def logit_bias(amounts: Mapping[int, float]) -> Constraint:
     tokens = np.array(sorted(amounts), np.int64)
     values = np.array([amounts[token] for token in tokens.tolist()], np.float32)
 
@@ -70,12 +70,13 @@ def shift(amounts: Mapping[int, float]) -> Constraint:
     return apply
 
 
-def discourage(start: int, presence: float, frequency: float) -> Constraint:
+def occurrence_penalties(start: int, presence: float, frequency: float) -> Constraint:
     """The presence and frequency penalties, over the text from `start` on."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         counts = Counter(text[start:])
-        shift({token: -presence - frequency * n for token, n in counts.items()})(scores, text)
+        amounts = {token: -presence - frequency * count for token, count in counts.items()}
+        logit_bias(amounts)(scores, text)
 
     return apply
 

@@ -19,7 +19,7 @@ class InputError(ForedraftError, ValueError):
 class GrammarError(InputError):
     """A schema that llguidance cannot follow, from the start or from some token on."""
 
-    def __init__(self, reason: str, cure: str = "Mend or simplify it.") -> None:
+    def __init__(self, reason: str, cure: str = "Correct or simplify it.") -> None:
         super().__init__(reason, option="response_format")
         self.reason, self.cure = reason, cure
 

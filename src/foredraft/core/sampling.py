@@ -64,8 +64,8 @@ def _stream(sampling: Sampling, purpose: int, position: int) -> np.random.Genera
 class Sampler:
     """Samples what follows a text and a branch of draft tokens after it.
 
-    A draw is the arg-max of the scores plus Gumbel noise. The noise depends only on the seed, the
-    position and the token, so the draw is the same however the position was reached.
+    It samples by Gumbel-max. The noise depends only on the seed, the position and the token, so
+    the sample is the same however the position was reached.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Sampler:
         return _finite(int(scores.argmax()), scores)
 
     def tilted(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """Scores on the scale of logits whose arg-max is the draw."""
+        """The filtered logits plus the Gumbel noise. Their arg-max is what `draw` gives."""
         scores = self.filtered(logits, branch)
         if self.greedy:
             return scores
@@ -114,7 +114,7 @@ class Sampler:
         return noisy
 
     def distribution(self, logits: Logits, branch: Sequence[int]) -> Distribution:
-        """What `draw` draws from."""
+        """What `draw` samples from."""
         scores = on_host(self.filtered(logits, branch))
         best = _finite(int(scores.argmax()), scores)
         weights = np.zeros(self._vocabulary)
@@ -149,7 +149,7 @@ class Sampler:
         return self._noise[position]
 
     def filtered(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """Steered logits, with -inf where top-k, top-p and min-p, in that order, cut."""
+        """The logits of `steered`, with -inf where top-k, top-p and min-p, in that order, cut."""
         sampling, scores = self.sampling, self.steered(logits, branch)
         if self.greedy:
             return scores
@@ -167,7 +167,7 @@ class Sampler:
         return scores
 
     def steered(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """After the repetition penalty and the constraints."""
+        """The logits after the repetition penalty and the constraints."""
         if not self.steers:
             return logits
         scores = copy(logits)

@@ -52,14 +52,10 @@ def candidates(target: ModelSpec, spec_for: Callable[[str], ModelSpec]) -> Itera
     text_to_text = target.checkpoint.kind == "text-to-text"
 
     def own() -> Iterator[str]:
-        if target.checkpoint.config.model_type == "t5":  # Even t5-small gains.
-            least, share = _T5_BYTES, 1.0
-        else:
-            least = _TEXT_TO_TEXT_BYTES if text_to_text else _SELF_DRAFT_BYTES
-            share = _AUTO_MEMORY_SHARE
+        share = 1.0 if target.checkpoint.config.model_type == "t5" else _AUTO_MEMORY_SHARE
         if (
             target.native_loader
-            and target.size >= least
+            and target.size >= min_self_draft_bytes(target.checkpoint)
             and spec_for("self:int4").bytes <= share * target.size
         ):
             yield "self:int4"
@@ -70,6 +66,13 @@ def candidates(target: ModelSpec, spec_for: Callable[[str], ModelSpec]) -> Itera
     if sibling := sibling_of(target.checkpoint, target.size):
         yield sibling
     yield from () if text_to_text else own()
+
+
+def min_self_draft_bytes(target: Checkpoint) -> int:
+    """The smallest weights for which `self:int4` is faster than plain decoding."""
+    if target.config.model_type == "t5":  # Even t5-small gains.
+        return _T5_BYTES
+    return _TEXT_TO_TEXT_BYTES if target.kind == "text-to-text" else _SELF_DRAFT_BYTES
 
 
 def sibling_of(target: Checkpoint, weight_bytes: int) -> str | None:

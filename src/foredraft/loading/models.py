@@ -268,7 +268,7 @@ class Models:
         if name in SELF_DRAFTS:
             return self.checkpoint
         if name not in self._checkpoints:
-            with _suggesting_keywords(name):
+            with suggesting_keywords(name):
                 self._checkpoints[name] = Checkpoint(name, self._progress, self._trusting)
         return self._checkpoints[name]
 
@@ -292,7 +292,7 @@ def _is_ready(drafter: DraftChoice) -> TypeGuard[Model]:
 
 
 @contextmanager
-def _suggesting_keywords(name: str) -> Iterator[None]:
+def suggesting_keywords(name: str) -> Iterator[None]:
     """A bare word that names no model was probably meant as one of the built-in drafters."""
     try:
         yield

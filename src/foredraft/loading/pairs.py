@@ -8,7 +8,7 @@ from foredraft.hub.checkpoint import KINDS, Checkpoint
 from foredraft.runtimes.renumbered import Renumbered
 from foredraft.runtimes.retokenized import Retokenized
 
-_ALIKE = 0.95  # Tuned models add or rename a few special tokens.
+SAME_TOKENIZER = 0.95  # Tuned models add or rename a few special tokens.
 
 Adapter = Callable[[Model, int], Model]  # Given the target's vocabulary size.
 
@@ -24,7 +24,7 @@ def adapter_for(draft: Checkpoint, target: Checkpoint) -> Adapter:
     if not (_has_tokenizer(draft) and _has_tokenizer(target)):
         return lambda model, vocabulary: model  # At worst its guesses are wrong.
     ours, theirs = target.tokenizer, draft.tokenizer
-    if (agreement := ours.agreement(theirs)) >= _ALIKE:
+    if (agreement := ours.agreement(theirs)) >= SAME_TOKENIZER:
         if moved := ours.moved_in(theirs):
             return lambda model, vocabulary: Renumbered(model, moved, vocabulary)
         return lambda model, vocabulary: model

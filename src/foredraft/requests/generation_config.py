@@ -10,10 +10,10 @@ from typing import Any
 from foredraft.core.constraints import (
     Constraint,
     bias,
-    discourage,
     force,
+    logit_bias,
     no_repeat,
-    shift,
+    occurrence_penalties,
     suppress,
 )
 from foredraft.core.errors import InputError, ModelError, gist, shown
@@ -169,11 +169,11 @@ class GenerationConfig:
         if self._biases:
             yield bias(self._biases)
         if amounts := options.get("logit_bias"):
-            yield shift(amounts)
+            yield logit_bias(amounts)
         if any(
             penalties := [options.get(f"{kind}_penalty", 0) for kind in ("presence", "frequency")]
         ):
-            yield discourage(start, *penalties)
+            yield occurrence_penalties(start, *penalties)
         if size := options.get("no_repeat_ngram_size"):
             yield no_repeat(size)
         if self._unquoted:

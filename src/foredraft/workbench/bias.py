@@ -1,4 +1,4 @@
-"""Tests whether tokens were drawn from the distributions that they should have been.
+"""Tests whether tokens were sampled from the distributions that they should have been.
 
 Each token has a distribution of its own, so tokens cannot be counted against a fixed table. Instead
 a set of tokens is named at each position, from the text before it alone, and the number of hits is

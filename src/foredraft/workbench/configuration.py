@@ -17,9 +17,9 @@ from foredraft.core.scores import on_host
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.options.checks import checked
 from foredraft.options.method import RULE_OF, Method
-from foredraft.requests.drafters import drafter_levels
 from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.requests.request import Request
+from foredraft.runner import Runner
 from foredraft.runtimes.dtypes import stored_dtype
 from foredraft.workbench.prompt_files import Case
 
@@ -103,11 +103,11 @@ class Configuration:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return runner_of(self.llm).checkpoint
+        return self._runner.checkpoint
 
     @property
     def model(self) -> Model:
-        return runner_of(self.llm).target
+        return self._runner.target
 
     @property
     def gamma(self) -> int:
@@ -124,7 +124,7 @@ class Configuration:
 
     @property
     def beams(self) -> int:
-        return runner_of(self.llm).generation_config.beams(self.options, self._method.verify)
+        return self._runner.generation_config.beams(self.options, self._method.verify)
 
     @property
     def description(self) -> str:
@@ -142,7 +142,7 @@ class Configuration:
 
     @property
     def runtime(self) -> str:
-        models = runner_of(self.llm).models
+        models = self._runner.models
         if self._native:
             return f"native, {models.runtimes.kernels} kernels"
         return f"torch, on {models.target_spec.device}"
@@ -150,7 +150,7 @@ class Configuration:
     @property
     def threads(self) -> int:
         if self._native:
-            return runner_of(self.llm).models.runtimes.threads
+            return self._runner.models.runtimes.threads
         import torch
 
         return torch.get_num_threads()
@@ -158,20 +158,16 @@ class Configuration:
     @property
     def drafters(self) -> list[str]:
         """Of every level, with `auto` resolved."""
-        return [
-            name
-            for level in drafter_levels(self._method, runner_of(self.llm).models)
-            for name in level
-        ]
+        return [name for level in self._runner.drafters(self._method) for name in level]
 
     def encode(self, case: Case) -> TokenizedPrompt:
-        prompts = runner_of(self.llm).prompts
+        prompts = self._runner.prompts
         if isinstance(case.prompt, str):
             return prompts.prompt(case.prompt, self.raw)
         return prompts.conversation(case.prompt)
 
     def request(self, prompt: TokenizedPrompt) -> Request:
-        return runner_of(self.llm).request(prompt, checked(self.options))
+        return self._runner.request(prompt, checked(self.options))
 
     def sampler(self, prompt: TokenizedPrompt) -> Sampler:
         """At the answer's first token. Append each token to its text."""
@@ -190,30 +186,30 @@ class Configuration:
 
     def load(self, draft: str) -> bool:
         """False if the target cannot verify draft tokens."""
-        return bool(runner_of(self.llm).models.resolve([draft]))
+        return bool(self._runner.models.resolve([draft]))
 
     def load_drafts(self) -> None:
-        drafter_levels(self._method, runner_of(self.llm).models)
+        self._runner.drafters(self._method)
 
     def draft(self, name: str) -> Model:
-        return runner_of(self.llm).models.drafts[name]
+        return self._runner.models.drafts[name]
 
     def drafts(self, case: Case) -> list[str]:
         """The draft models that can be used on this prompt."""
-        models, prompt = runner_of(self.llm).models, self.encode(case)
-        names = drafter_levels(self._method, models)[0]
+        models, prompt = self._runner.models, self.encode(case)
+        names = self._runner.drafters(self._method)[0]
         return [name for name in names if name in models.drafts and self.can_draft(name, prompt)]
 
     def shares_kv_cache(self, draft: str) -> bool:
-        return runner_of(self.llm).models.borrows(draft)
+        return self._runner.models.borrows(draft)
 
     def can_draft(self, draft: str, prompt: TokenizedPrompt) -> bool:
         fits = len(prompt.tokens) <= self.draft(draft).context
-        return fits and runner_of(self.llm).models.can_read(draft, prompt.source)
+        return fits and self._runner.models.can_read(draft, prompt.source)
 
     def weights(self) -> dict[int, int]:
         """The bytes of each model that it uses, by a key that is the same wherever that is used."""
-        models = runner_of(self.llm).models
+        models = self._runner.models
         names = self.drafters
         specs = [
             models.target_spec,
@@ -222,12 +218,16 @@ class Configuration:
         return {id(spec): spec.bytes for spec in specs}
 
     @property
+    def _runner(self) -> Runner:
+        return runner_of(self.llm)
+
+    @property
     def _method(self) -> Method:
-        return runner_of(self.llm).method.updated(checked(self.options))
+        return self._runner.method.updated(checked(self.options))
 
     @property
     def _native(self) -> bool:
-        return runner_of(self.llm).models.target_spec.native_loader is not None
+        return self._runner.models.target_spec.native_loader is not None
 
     @property
     def _dtype(self) -> str:

@@ -12,6 +12,8 @@ from typing import Any
 from foredraft.core.errors import InputError, gist
 from foredraft.core.text_input import MAX_TEXT_BYTES
 
+BUILTIN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+
 _FENCE = re.compile(r"```[\w-]*")  # Around what was copied from a chat or a README.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _JSON_RECORD = re.compile(r'\s*\{.*"(prompt|messages|turns)"\s*:', re.IGNORECASE)
@@ -45,7 +47,7 @@ def iter_cases(path: Path) -> Iterator[Case]:
 
 def builtin_cases() -> list[Case]:
     """Every six cover the six tasks."""
-    cases = read_cases(Path(__file__).with_name("prompts.jsonl"))
+    cases = read_cases(BUILTIN_PROMPTS)
     return [replace(case, place=f"Built-in prompt {n}") for n, case in enumerate(cases, 1)]
 
 
@@ -93,7 +95,7 @@ def _json(lines: Lines, path: Path, line: int = 1) -> Records:
     """A list, or records one after another, however they are spread over lines."""
     decoder, text, at, in_list = json.JSONDecoder(), "", 0, False
 
-    def read_on() -> bool:
+    def read_more() -> bool:
         """Doubles what is unread, so that a record of many lines is not parsed once for each."""
         nonlocal text, at
         parts, wanted = [text[at:]], len(text) - at
@@ -106,7 +108,7 @@ def _json(lines: Lines, path: Path, line: int = 1) -> Records:
             text, at = "".join(parts), 0
         return len(parts) > 1
 
-    while at < len(text) or read_on():
+    while at < len(text) or read_more():
         gap = _BETWEEN_RECORDS.match(text, at)
         if gap and gap[0]:
             end = gap.end()
@@ -116,7 +118,7 @@ def _json(lines: Lines, path: Path, line: int = 1) -> Records:
             try:
                 record, end = decoder.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                if error.pos == len(text) and read_on():
+                if error.pos == len(text) and read_more():
                     continue
                 line += text.count("\n", at, min(error.pos, len(text.rstrip())))
                 raise _invalid(path, line, error.msg.removesuffix(" at")) from error

@@ -8,7 +8,7 @@ from foredraft.workbench.advice import costs
 
 def test_its_own_settings_run(run, model, prompts, tmp_path, monkeypatch):
     monkeypatch.setattr(costs, "_draft_token_seconds", lambda draft: 0.1)
-    monkeypatch.setattr(costs, "_pass_seconds", lambda target, rows: 1)
+    monkeypatch.setattr(costs, "_pass_seconds", lambda target, tokens: 1)
     arguments = ("advise", "--prompts", prompts, "--max-tokens", 20, "--weights", "int8")
     arguments += ("--draft", "auto", "--draft", model)
     status, out, _ = run(*arguments, "--json", "--report", tmp_path / "r.html")

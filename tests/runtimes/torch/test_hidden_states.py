@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from runtimes.torch.modules import assert_close, build, opened, shared, source_for, text, wrap
 
 from foredraft.core.contracts import HiddenStateModel, Segment, chain
+from foredraft.core.errors import ModelError
 
 
 def reference(module, tokens, source=None):
@@ -100,6 +102,68 @@ def test_a_bad_request_is_explained_and_leaves_nothing_pending(options, message)
     with pytest.raises(ValueError, match=message):
         model.forward_hidden([chain(cache := model.open(), [5], 1)], **options)
     assert not cache.pending
+
+
+def draft_head(kind="llama", feature_width=None):
+    """As in EAGLE, a linear layer joins each token's embedding with its features."""
+    config = build(kind).config
+    config.feature_width = feature_width
+
+    class DraftHead(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]):
+        def forward(self, input_ids, hidden_states, position_ids=None, cache=None, **options):
+            joined = torch.cat([self.get_input_embeddings()(input_ids), hidden_states], -1)
+            options |= {"inputs_embeds": self.join(joined), "position_ids": position_ids}
+            return super().forward(cache=cache, **options)
+
+    torch.manual_seed(0)
+    module = DraftHead(config).eval()
+    module.join = torch.nn.Linear(32 + (feature_width or 32), 32)
+    return module
+
+
+@pytest.mark.parametrize("layers", [["norm"], ["embedding", "layers.0", "layers.1"]])
+def test_a_draft_head_takes_a_targets_hidden_states_as_features(layers):
+    target, width = wrap(shared()), 32 * len(layers)
+    head = wrap(module := draft_head(feature_width=width if len(layers) > 1 else None))
+    assert (head.shape, head.feature_width, head.takes_padding) == ("tree", width, True)
+    assert not hooks_of(module)
+
+    def features_of(tokens):
+        hidden = target.forward_hidden([chain(target.open(), tokens, 0)], layers=layers).hidden
+        return np.concatenate(list(hidden.values()), axis=1)
+
+    texts, caches = [text(5), text(9, 1)], [head.open(), head.open()]
+    prefill = [chain(cache, tokens, 0) for cache, tokens in zip(caches, texts, strict=True)]
+    head.forward_hidden(prefill, features=np.concatenate([features_of(each) for each in texts]))
+    for cache in caches:
+        cache.commit(range(cache.pending))
+    segments = [Segment(caches[0], [5, 6, 7], [-1, -1, 1], 3), chain(caches[1], [8], 1)]
+    branches = [[*texts[0], 5], [*texts[0], 6], [*texts[0], 6, 7], [*texts[1], 8]]
+    features = [features_of(branch) for branch in branches]
+    output = head.forward_hidden(segments, (), ["norm"], np.array([each[-1] for each in features]))
+
+    for node, (branch, own) in enumerate(zip(branches, features, strict=True)):
+        with torch.no_grad():
+            inputs = torch.tensor([branch]), torch.tensor(own)[None]
+            expected = module(*inputs, use_cache=False, output_hidden_states=True)
+        assert_close(output.logits[node], expected.logits[0, -1].numpy())
+        assert_close(output.hidden["norm"][node], expected.hidden_states[-1][0, -1].numpy())
+
+
+def test_a_draft_head_refuses_missing_or_misshapen_features():
+    head = wrap(draft_head())
+    segments = [chain(cache := head.open(), [5, 6], 1)]
+    with pytest.raises(ModelError, match="needs a target's hidden states"):
+        head.forward(segments)
+    with pytest.raises(ValueError, match=r"shape \(2, 32\), not \(1, 32\)"):
+        head.forward_hidden(segments, features=np.zeros((1, 32), np.float32))
+    assert not cache.pending
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "phi3+longrope"])
+def test_a_draft_head_that_would_have_to_prefill_again_is_refused(kind):
+    with pytest.raises(ModelError, match="cannot be rolled back to every prefix"):
+        wrap(draft_head(kind))
 
 
 def test_a_model_whose_layers_cannot_be_tapped_reports_none():

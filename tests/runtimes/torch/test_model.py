@@ -35,9 +35,9 @@ TWO_HEADS = dict.fromkeys(
 def test_family_gets_its_shape_and_the_logits_of_transformers_after_rollbacks(kind, shape, caplog):
     with caplog.at_level(logging.INFO, "foredraft"):
         model = wrap(module := shared(kind))
-    said = [record.message for record in caplog.records if record.name == "foredraft"]
-    assert (model.shape, len(said)) == (shape, shape != "tree")
-    assert ("cannot be rolled back" in "".join(said)) == (shape == "plain")
+    logged = [record.message for record in caplog.records if record.name == "foredraft"]
+    assert (model.shape, len(logged)) == (shape, shape != "tree")
+    assert ("cannot be rolled back" in "".join(logged)) == (shape == "plain")
 
     sources = [source_for(kind, seed) for seed in range(3)]
     caches = [opened(model, text(n, n), s) for n, s in zip((20, 3, 11), sources, strict=True)]
@@ -129,7 +129,7 @@ def test_running_out_of_memory_is_explained_and_leaves_the_cache_usable(error):
     assert_close(model.forward([chain(cache, [7], 1)]), reference(module, [*text(4), 7])[-1:])
 
 
-def test_cache_outgrows_its_first_buffers_and_gives_a_long_text_back():
+def test_cache_outgrows_its_first_buffers_and_frees_them_when_truncated():
     model = wrap(module := shared("mistral", max_position_embeddings=4096))
     cache = opened(model, text(3))
     for _ in range(8):
@@ -153,7 +153,7 @@ def test_encoder_runs_once_for_models_whose_encoders_are_identical(changes, runs
     assert_close(models[1].forward([chain(cache, [1, 5], 2)]), expected)
 
 
-def test_source_longer_than_the_encoder_takes_is_refused():
+def test_input_longer_than_the_encoder_takes_is_refused():
     with pytest.raises(InputError, match=r"129 tokens, .* 1 to 128"):
         wrap(shared("bart")).open(EncoderInput(text(129)))
 

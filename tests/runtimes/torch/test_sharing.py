@@ -47,13 +47,13 @@ def test_admission_asks_the_device_for_its_memory(checkpoint, monkeypatch, free,
     assert max(sizes) == widest
 
 
-def test_a_long_source_is_encoded_as_a_short_one_is(t5):
+def test_a_long_input_is_encoded_as_a_short_one_is(t5):
     model = runner_of(t5).target
     sliced, whole = completed(model.opening(EncoderInput(SOURCE))), model.open(EncoderInput(SOURCE))
     assert torch.equal(sliced.encoding.hidden, whole.encoding.hidden)
 
 
-def test_others_go_on_beside_a_long_source_and_its_work_stops_with_its_client(t5):
+def test_others_go_on_beside_a_long_input_and_its_work_stops_with_its_client(t5):
     model, free, layers = runner_of(t5).target, threading.Event(), []
 
     def held(layer, inputs):
@@ -76,7 +76,7 @@ def test_others_go_on_beside_a_long_source_and_its_work_stops_with_its_client(t5
     assert len(layers) == 1 < len(blocks)
 
 
-def test_a_source_whose_scores_cannot_fit_is_refused(t5, monkeypatch):
+def test_an_input_whose_scores_cannot_fit_is_refused(t5, monkeypatch):
     monkeypatch.setattr("foredraft.core.machine.free_memory", lambda: 10**9)
     with pytest.raises(ForedraftError, match=r"Encoding 16,000 tokens on torch needs 8\.19 GB"):
         t5.generate([1] * 16000)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from foredraft.runtimes.torch.cache import TorchSegment
 from foredraft.runtimes.torch.encoder import cross_attention
 from foredraft.runtimes.torch.hidden import Tap, capturing
-from foredraft.runtimes.torch.network import Network
+from foredraft.runtimes.torch.network import FEATURES_ARGUMENT, Network
 
 Window = int | None  # How many positions a layer's attention spans, if not all.
 
@@ -65,6 +66,9 @@ class Batch:
         if f"{prefix}position_ids" in network.takes:
             positions = [self._padded(m.positions[-len(m.tokens) :]) for m in members]
             inputs[f"{prefix}position_ids"] = network.tensor(positions)
+        if features := [torch.tensor(m.features) for m in members if m.features is not None]:
+            padded = pad_sequence(features, batch_first=True)
+            inputs[FEATURES_ARGUMENT] = padded.to(network.device, network.module.dtype)
         if not all(member.is_chain for member in members):
             masks = {window: self._tree_mask(network, window) for window in set(windows)}
             named = {"sliding_attention" if w else "full_attention": m for w, m in masks.items()}

@@ -32,7 +32,7 @@ class TorchCache(SlotCache):
         return own + (self.encoding.bytes if self.encoding else 0)
 
     def prefix(self, length: int) -> Self:
-        """A cache of its own on the same source, with that much of the text and nothing pending."""
+        """A copy with that much of the text, the same encoder output and nothing pending."""
         copy, tokens = type(self)(self.encoding), self.tokens[: max(length, 0)]
         with torch.inference_mode():
             for key, buffer in self.buffers.items():

@@ -1,4 +1,4 @@
-"""Runs an encoder once for a source, however many caches and models read the result."""
+"""Runs an encoder once for an input, however many caches and models read the result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from foredraft.core.pausing import Sliced
 from foredraft.runtimes.torch.background import in_background
 from foredraft.runtimes.torch.network import Network, stated_limit
 
-Features = Callable[[EncoderInput], NDArray[np.float32]]  # [mel, frames]
+Spectrogram = Callable[[EncoderInput], NDArray[np.float32]]  # [mel, frames]
 
 # These hold a bias for every head and pair of tokens, and scores of the same size beside it.
 _BIASED, _SCORE_COPIES = ("t5", "mt5", "umt5", "switch_transformers"), 2
@@ -42,7 +42,7 @@ class CrossAttention:
 
 @dataclass(eq=False)
 class Encoding:
-    """An encoder's output for one source."""
+    """An encoder's output for one input."""
 
     hidden: Tensor  # [length, width]
     paddable: bool  # A mask for audio is in frames, which are not the encoder's positions.
@@ -72,14 +72,14 @@ def cross_attention(encodings: Sequence[Encoding]) -> CrossAttention:
 
 
 class TorchEncoder:
-    def __init__(self, network: Network, features: Features) -> None:
-        self.network, self._features = network, features
+    def __init__(self, network: Network, spectrogram: Spectrogram) -> None:
+        self.network, self._spectrogram = network, spectrogram
         self._takes_audio = network.module.main_input_name != "input_ids"
         self._identical_to: WeakKeyDictionary[TorchEncoder, bool] = WeakKeyDictionary()
 
     def encode(self, source: EncoderInput | None) -> Encoding:
         if source is None:
-            raise ValueError("An encoder-decoder needs a source.")
+            raise ValueError("An encoder-decoder needs an encoder input.")
         if self not in source.memo:
             if same := next((key for key in source.memo if self._equals(key)), None):
                 self.adopt(source, source.memo[same].hidden, source.memo[same].output)
@@ -90,7 +90,7 @@ class TorchEncoder:
         return encoding
 
     def encoding(self, source: EncoderInput | None) -> Sliced[Encoding]:
-        """`encode`, on a thread of its own if the source is a long text."""
+        """`encode`, on a thread of its own if the input is a long text."""
         short = source is None or len(source.tokens) <= PREFILL_CHUNK
         # Offloaded weights come and go, so only one thread may run them.
         if short or any(weight.is_meta for weight in self.network.module.parameters()):
@@ -102,7 +102,7 @@ class TorchEncoder:
         source.memo[self] = Encoding(hidden, not self._takes_audio, output)
 
     def sample(self) -> EncoderInput:
-        """A tiny source, for the probe."""
+        """A tiny input, for the probe."""
         source = EncoderInput([3, 4, 5])
         if self._takes_audio:
             module = self.network.module
@@ -115,7 +115,7 @@ class TorchEncoder:
         network = self.network
         encoder = network.module.get_encoder()
         if self._takes_audio:
-            inputs = network.tensor(self._features(source)).to(network.module.dtype)
+            inputs = network.tensor(self._spectrogram(source)).to(network.module.dtype)
         else:
             self._check(source.tokens, encoder)
             inputs = network.tensor(list(source.tokens))
@@ -127,7 +127,7 @@ class TorchEncoder:
         limit = stated_limit(config, "max_encoder_position_embeddings", "max_position_embeddings")
         if not 0 < len(tokens) <= limit:
             raise InputError(
-                f"The source has {len(tokens):,} tokens, but the encoder of {self.network.name} "
+                f"The input has {len(tokens):,} tokens, but the encoder of {self.network.name} "
                 f"takes 1 to {limit:,}. Give it a text of that length, in parts if need be."
             )
         known = getattr(config, "encoder_vocab_size", None) or config.get_text_config().vocab_size

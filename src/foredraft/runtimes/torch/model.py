@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 from foredraft.core.contracts import HiddenStates, PassOutput, Segment, Shape
 from foredraft.core.draft import Logits
+from foredraft.core.errors import ModelError
 from foredraft.runtimes.torch.base import TorchModelBase
 from foredraft.runtimes.torch.batch import Batch, SegmentOutput, Window
 from foredraft.runtimes.torch.cache import TorchCache, TorchSegment
@@ -23,8 +26,6 @@ _FREE_PADDING = 16  # Tokens. Beyond these, a segment's padding may not outnumbe
 
 
 class TorchModel(TorchModelBase[TorchCache]):
-    feature_width = 0
-
     def __init__(
         self,
         network: Network,
@@ -35,6 +36,7 @@ class TorchModel(TorchModelBase[TorchCache]):
         super().__init__(network, encoder)
         self.vocabulary, self._windows = vocabulary, windows
         self.skipped: Sequence[TorchSublayer] = ()
+        self.feature_width = 0
         # The probe finds out how much more than this the module can do.
         self.shape: Shape = "chain"
         self.takes_padding = False  # Whether KV caches of different lengths can share a pass.
@@ -74,10 +76,10 @@ class TorchModel(TorchModelBase[TorchCache]):
         layers: Sequence[str] = (),
         features: HiddenStates | None = None,
     ) -> PassOutput:
-        if features is not None:
-            raise ValueError(f"{self.network.name} takes no input features. Leave them out.")
         taps = {name: self._tap(name) for name in layers}
         members = [checked(segment, TorchCache, self) for segment in segments]
+        if self.feature_width or features is not None:
+            members = self._with_features(members, features)
         with self.network.running(), skipping(self.skipped):
             outputs = self._run([member for member in members if member.tokens], taps)
             parts = [output.logits for output in outputs] or [torch.empty(0, self.vocabulary)]
@@ -94,6 +96,25 @@ class TorchModel(TorchModelBase[TorchCache]):
 
     def _new_cache(self, encoding: Encoding | None) -> TorchCache:
         return TorchCache(encoding)
+
+    def _with_features(
+        self, members: Sequence[TorchSegment], features: HiddenStates | None
+    ) -> list[TorchSegment]:
+        name = self.network.name
+        if not self.feature_width:
+            raise ValueError(f"{name} takes no input features. Leave them out.")
+        if features is None:
+            raise ModelError(
+                f"{name} is a draft head: it needs a target's hidden states beside each token. "
+                "Pick a model that generates text by itself."
+            )
+        ends = list(accumulate((len(member.tokens) for member in members), initial=0))
+        if features.shape != (shape := (ends[-1], self.feature_width)):
+            raise ValueError(f"{name} needs features of shape {shape}, not {features.shape}.")
+        return [
+            replace(member, features=features[start:end])
+            for member, (start, end) in zip(members, pairwise(ends), strict=True)
+        ]
 
     def _tap(self, layer: str) -> Tap:
         if layer in self.taps:

@@ -12,6 +12,7 @@ from foredraft.core.errors import ModelError
 from foredraft.runtimes.torch.devices import free_bytes, synchronize
 
 UNBOUNDED = 1 << 24  # The context of a model that states none.
+FEATURES_ARGUMENT = "hidden_states"  # A draft head's input features: [batch, tokens, width].
 _CONTEXT_KEYS = (
     "max_target_positions",
     "max_decoder_position_embeddings",
@@ -26,7 +27,9 @@ class Network:
         self.module, self.name = module, name
         self.config = module.config.get_text_config(decoder=True)
         self.has_encoder = bool(module.config.is_encoder_decoder)
-        self.takes = frozenset(inspect.signature(module.forward).parameters)
+        parameters = inspect.signature(module.forward).parameters
+        self.takes = frozenset(parameters)
+        self.feature_width = _feature_width(parameters.get(FEATURES_ARGUMENT), self.config)
         self.cache_argument = "cache" if "cache" in self.takes else "past_key_values"
         self.prefix = "decoder_" if self.has_encoder else ""  # Of the decoder's arguments.
         self.context = stated_limit(self.config, *_CONTEXT_KEYS)
@@ -85,6 +88,13 @@ class Network:
         finally:
             for part in training:
                 part.training = True
+
+
+def _feature_width(parameter: inspect.Parameter | None, config: Any) -> int:
+    """A module is a draft head if its forward pass cannot do without features."""
+    if parameter is None or parameter.default is not parameter.empty:
+        return 0
+    return int(getattr(config, "feature_width", None) or config.hidden_size)
 
 
 def stated_limit(config: Any, *keys: str) -> int:

@@ -14,15 +14,15 @@ from transformers import cache_utils
 
 from foredraft.core.contracts import Segment, chain
 from foredraft.core.draft import Logits
-from foredraft.core.errors import ForedraftError, gist
+from foredraft.core.errors import ForedraftError, ModelError, gist
 from foredraft.core.scores import on_host
 from foredraft.runtimes.torch.batch import Window
 from foredraft.runtimes.torch.cache import TorchCache
-from foredraft.runtimes.torch.encoder import Features, TorchEncoder
+from foredraft.runtimes.torch.encoder import Spectrogram, TorchEncoder
 from foredraft.runtimes.torch.hidden import find_taps
 from foredraft.runtimes.torch.longrope import LongRopeModel, rope_threshold
 from foredraft.runtimes.torch.model import TorchModel
-from foredraft.runtimes.torch.network import UNBOUNDED, Network
+from foredraft.runtimes.torch.network import FEATURES_ARGUMENT, UNBOUNDED, Network
 from foredraft.runtimes.torch.plain import PlainModel
 from foredraft.runtimes.torch.sublayers import find_sublayers
 
@@ -43,9 +43,33 @@ _STATEFUL = "its state cannot be rolled back"
 log = logging.getLogger("foredraft")
 
 
-def wrap(network: Network, features: Features) -> TorchModel | PlainModel:
+def wrap(network: Network, spectrogram: Spectrogram) -> TorchModel | PlainModel:
     """The most capable model whose trials the module passes."""
-    encoder = TorchEncoder(network, features) if network.has_encoder else None
+    encoder = TorchEncoder(network, spectrogram) if network.has_encoder else None
+    return _draft_head(network, encoder) if network.feature_width else _probed(network, encoder)
+
+
+def _draft_head(network: Network, encoder: TorchEncoder | None) -> TorchModel:
+    """Its trials run with features of zero."""
+
+    def add_features(module: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        tokens = inputs[f"{network.prefix}input_ids"]
+        zeros = tokens.new_zeros((*tokens.shape, network.feature_width), dtype=module.dtype)
+        return args, {**inputs, FEATURES_ARGUMENT: zeros}
+
+    with network.module.register_forward_pre_hook(add_features, with_kwargs=True):
+        model = _probed(network, encoder)
+    # These two prefill a text again when they must, and its features are gone by then.
+    if isinstance(model, PlainModel | LongRopeModel):
+        raise ModelError(
+            f"{network.name} is a draft head whose KV cache cannot be rolled back to every prefix. "
+            "Pick one with attention layers only, and without LongRoPE."
+        )
+    model.feature_width = network.feature_width
+    return model
+
+
+def _probed(network: Network, encoder: TorchEncoder | None) -> TorchModel | PlainModel:
     plain = PlainModel(network, encoder)
     if (windows := _windows(network)) is None:
         return _plain_decoding(plain, _STATEFUL)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.core.contracts import Model, Segment
+from foredraft.core.contracts import HiddenStates, Model, Segment
 from foredraft.runtimes.slots import SlotCache
 
 CacheT = TypeVar("CacheT", bound=SlotCache)
@@ -19,6 +19,7 @@ class CheckedSegment(Generic[CacheT]):
     outputs: int
     parents: list[int]  # Of all the pending nodes, these being the last.
     positions: list[int]  # Likewise.
+    features: HiddenStates | None = None  # [tokens, width], for a draft head.
 
     @property
     def is_chain(self) -> bool:

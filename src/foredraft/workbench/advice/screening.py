@@ -10,16 +10,15 @@ from foredraft.core.errors import ForedraftError, InputError, ModelError
 from foredraft.core.machine import free_memory, in_units, require_memory
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.loading.auto import _SELF_DRAFT_BYTES, _TEXT_TO_TEXT_BYTES, sibling_of
-from foredraft.loading.models import SELF_DRAFTS, _suggesting_keywords
-from foredraft.loading.pairs import adapter_for
+from foredraft.loading.auto import min_self_draft_bytes, sibling_of
+from foredraft.loading.models import SELF_DRAFTS, suggesting_keywords
+from foredraft.loading.pairs import SAME_TOKENIZER, adapter_for
 from foredraft.loading.skip_sets import read_set
 from foredraft.options.method import is_model, is_skipping
 
 _BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # Others take one.
 _QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
 _SMALL_ENOUGH = 10
-_SAME_TOKENIZER = 0.95
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def screen(
                 read_set(Path(os.path.expanduser(path)), target)
         elif is_model(name):
             try:
-                with _suggesting_keywords(name):
+                with suggesting_keywords(name):
                     draft = Checkpoint(name, True, target.trust_remote_code)
                 _compare(candidate, draft, target, size)
             except ModelError as error:
@@ -95,8 +94,7 @@ def _known(target: Checkpoint, size: Size | None) -> list[str]:
     sibling = sibling_of(target, 1 << 60)  # Of any size, since it will be measured.
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)
-    least = _SELF_DRAFT_BYTES if target.kind == "text" else _TEXT_TO_TEXT_BYTES
-    if size and size.bytes >= max(least, size.parameters):
+    if size and size.bytes >= max(min_self_draft_bytes(target), size.parameters):
         names.append("self:int4")
     return names
 
@@ -117,7 +115,7 @@ def _compare(
     except ForedraftError as error:
         candidate.refusal = str(error)
 
-    if agreement < _SAME_TOKENIZER:
+    if agreement < SAME_TOKENIZER:
         reasons.append("It has another tokenizer, so it drafts through text, and less well.")
     if not candidate.same_family:
         reasons.append(f"It is a {draft.model_type}, and the target a {target.model_type}.")
