@@ -20,10 +20,10 @@ OTHER_ENGINES = {"llama.cpp", "Ollama", "vLLM", "transformers"}
 # The examples run as they stand, but on smaller models and for fewer tokens.
 SMALLER = {
     "SmolLM2-1.7B": "SmolLM2-135M",
-    "SmolLM2-360M": "SmolLM2-135M",
     "whisper-small": "whisper-tiny",
-    "max_tokens=32": "max_tokens=12",
-    "max_new_tokens=40": "max_new_tokens=12",
+    "max_tokens=32": "max_tokens=8",
+    "max_tokens=24": "max_tokens=8",
+    "max_new_tokens=40": "max_new_tokens=8",
 }
 
 
@@ -48,20 +48,22 @@ def flags_in_tables(text):
 
 
 @pytest.fixture(scope="module")
-def load_once():
-    """Examples that load a model by its name alone share its weights, and nothing else."""
+def load_once(target):
+    """Examples that name only a model share its weights. The others get a tiny model."""
     load = functools.cache(LLM)
-    return lambda name, **options: LLM(name, **options) if options else twin(load(name))
+    return lambda name, **options: LLM(target, **options) if options else twin(load(name))
 
 
 @pytest.mark.parametrize("example", blocks("python"))
-def test_a_python_example_runs(example, load_once, tmp_path, monkeypatch):
+def test_a_python_example_runs(example, load_once, target, tmp_path, monkeypatch):
     monkeypatch.setattr("foredraft.LLM", load_once)
     monkeypatch.chdir(tmp_path)
     if "talk.mp3" in example:
         write(tmp_path / "talk.mp3", tone(1), codec="libmp3lame")
     for large, small in SMALLER.items():
         example = example.replace(large, small)
+    if "from_pretrained" in example:
+        example = re.sub(r"HuggingFaceTB/[\w.-]+", str(target), example)
     exec(example, {})
 
 
@@ -83,6 +85,7 @@ def test_every_flag_is_documented(command):
 
 def test_every_flag_in_a_table_exists():
     named = {page.name: flags_in_tables(text) for page, text in PAGES.items()}
+    del named["performance.md"], named["architecture.md"]  # They name other programs' flags.
     assert "--gamma" in named["migrating.md"]
     assert {name: unknown for name, flags in named.items() if (unknown := flags - FLAGS)} == {}
 

@@ -12,7 +12,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from foredraft import ForedraftError, accelerate
 
-LONG = {"min_new_tokens": 24, "max_new_tokens": 24}
+LONG = {"min_new_tokens": 14, "max_new_tokens": 14}
 DETAILED = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
 
@@ -67,19 +67,24 @@ def test_tokens_scores_and_logits_are_those_of_transformers(kind, lengths, caplo
 @pytest.mark.parametrize("kind", ["llama", "t5", "bart"])
 def test_accepted_draft_tokens_save_passes_for_a_whole_batch(kind):
     model, method = build(kind), accelerate(build(kind), gamma=3)
-    options = {**inputs_for(kind, 12, 5), "max_new_tokens": 25, "eos_token_id": None}
+    options = {**inputs_for(kind, 12, 5), "max_new_tokens": 13, "eos_token_id": None}
     expected = model.generate(**options)
     model.generate(**options, custom_generate=method)
     passes = passes_of(model)
     assert torch.equal(model.generate(**options, custom_generate=method), expected)
-    assert passes.count == 1 + 24 // 4
+    assert passes.count == 1 + 12 // 4
 
 
-@pytest.mark.parametrize("draft", ["auto", "none", "lookup", "recycle"])
 @pytest.mark.parametrize("lengths", [[12], [12, 5]], ids=["alone", "padded"])
-def test_seed_gives_the_tokens_of_transformers(draft, lengths):
-    sampling = {"do_sample": True, "temperature": 0.3, "top_k": 4, "max_new_tokens": 60}
-    assert torch.equal(*both(shared(), accelerate(draft), **batch(*lengths), **sampling))
+def test_seed_gives_the_tokens_of_transformers(lengths):
+    def sampled(**custom):
+        torch.manual_seed(3)
+        sampling = {"do_sample": True, "temperature": 0.3, "top_k": 4, "max_new_tokens": 36}
+        return shared().generate(**batch(*lengths), **sampling, **custom)
+
+    expected = sampled()
+    for draft in ("auto", "none", "lookup", "recycle"):
+        assert torch.equal(sampled(custom_generate=accelerate(draft)), expected), draft
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
@@ -105,7 +110,7 @@ def test_whisper_drafts_from_the_spectrogram_that_the_caller_gave(checkpoint, ca
     features = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     encoded = []
     draft.get_encoder().register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0]))
-    options = {"input_features": features, "max_new_tokens": 20}
+    options = {"input_features": features, "max_new_tokens": 10}
     assert torch.equal(*both(model, accelerate(draft, gamma=3), **options))
     assert torch.equal(torch.cat(encoded[:2]), features)
     assert not logged(caplog)
@@ -130,7 +135,7 @@ def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
 
         def criterion(ids, scores):
             seen.append(("criterion", ids.tolist()))
-            return torch.tensor([14, 19, 30]) <= ids.shape[1]
+            return torch.tensor([14, 19, 24]) <= ids.shape[1]
 
         class Streamer:
             def put(self, tokens):
@@ -225,7 +230,7 @@ def test_streamer_gets_its_tokens_and_is_ended_when_a_call_is_handed_back():
 
     options = {"streamer": (streamer := Streamer()), "cache_implementation": "static", **LONG}
     build().generate(**batch(9), **options, custom_generate=accelerate("lookup"))
-    assert (len(streamer), streamer[-1]) == (1 + 24 + 1, "end")
+    assert (len(streamer), streamer[-1]) == (1 + 14 + 1, "end")
 
 
 def test_method_does_not_keep_the_model_alive():

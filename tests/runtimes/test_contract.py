@@ -31,6 +31,30 @@ def oracle(folder, kind):
     return getattr(transformers, KINDS[kind]).from_pretrained(folder, dtype=torch.float32)
 
 
+def source_for(files, seed):
+    if files.kind == "speech":
+        return EncoderInput(samples=np.random.default_rng(seed).standard_normal(4000, np.float32))
+    return EncoderInput(text(5 + 4 * seed, seed)) if files.kind == "text-to-text" else None
+
+
+@memoized
+@torch.no_grad()
+def encoder_output(module, seed):
+    source = source_for(files := Checkpoint(module.name_or_path), seed)
+    given = source.tokens if source.samples is None else files.features(source)
+    return module.get_encoder()(torch.tensor(given)[None])
+
+
+@memoized  # Every runtime is compared on the same texts.
+@torch.no_grad()
+def reference(module, tokens, seed):
+    ids = torch.tensor([tokens])
+    if not module.config.is_encoder_decoder:
+        return module(ids).logits[0].numpy()
+    output = module(encoder_outputs=encoder_output(module, seed), decoder_input_ids=ids)
+    return output.logits[0].numpy()
+
+
 @pytest.fixture(scope="module", params=["native", "cpu", "gpu"])
 def load(request):
     if request.param == "native":
@@ -44,23 +68,13 @@ def runtime(request, load, checkpoint):
     """A model. `start` opens a cache on a text, and `check` compares with transformers."""
     kind, folder = request.param, checkpoint(request.param)
     model, module, files = load(folder), oracle(folder, kind), Checkpoint(str(folder))
-    sources = {}
-
-    @memoized  # A source keeps its encoder's output, so each is encoded once.
-    def source_of(seed):
-        if files.kind == "speech":
-            samples = np.random.default_rng(seed).standard_normal(4000, np.float32)
-            return EncoderInput(samples=samples)
-        return EncoderInput(text(5 + 4 * seed, seed)) if files.kind == "text-to-text" else None
-
-    @memoized
-    def encoded(source):
-        given = source.tokens if source.samples is None else files.features(source)
-        return module.get_encoder()(torch.tensor(given)[None])
+    seeds = {}
+    # An encoder input keeps its encoder's output, so each is encoded once.
+    source_of = memoized(lambda seed: source_for(files, seed))
 
     def start(tokens, seed=0):
-        cache = model.open(source := source_of(seed))
-        sources[id(cache)] = source
+        cache = model.open(source_of(seed))
+        seeds[id(cache)] = seed
         if tokens:
             assert not len(model.forward([chain(cache, tokens, 0)]))
             cache.commit(range(len(tokens)))
@@ -68,18 +82,12 @@ def runtime(request, load, checkpoint):
 
     def prefix(cache, length):
         copy = cache.prefix(length)
-        sources[id(copy)] = sources[id(cache)]
+        seeds[id(copy)] = seeds[id(cache)]
         return copy
 
     def check(logits, cache, branch):
         """The logits are those of the last tokens of the cache's text and the branch."""
-        ids, source = torch.tensor([[*cache.tokens, *branch]]), sources[id(cache)]
-        with torch.no_grad():
-            if source is None:
-                output = module(ids)
-            else:
-                output = module(encoder_outputs=encoded(source), decoder_input_ids=ids)
-        expected = output.logits[0, -len(logits) :].numpy()
+        expected = reference(module, (*cache.tokens, *branch), seeds[id(cache)])[-len(logits) :]
         np.testing.assert_allclose(on_host(logits), expected, atol=2e-3 * expected.std(), rtol=0)
 
     return SimpleNamespace(model=model, start=start, prefix=prefix, check=check)

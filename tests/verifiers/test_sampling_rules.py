@@ -1,5 +1,7 @@
 """Every random outcome is enumerated, so these distributions are exact."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from fakes import (
@@ -30,6 +32,11 @@ TARGET, DRAFT, SUBDRAFT = (hashed(4, seed, spread=0.7) for seed in range(3))
 FILTERED = Sampling(0.8, top_k=3, top_p=0.85, min_p=0.2, repetition_penalty=1.3)
 
 
+def certain_at_first(text):
+    """Nothing is drafted for the first token, and each of its values would repeat every run."""
+    return np.float32([0, 50, 0, 0]) if len(text) == len(PROMPT) else TARGET(text)
+
+
 class ResamplesFromTheTarget(Rejection):
     """The classic mistake: after a rejection it samples from p, not from the residual."""
 
@@ -45,11 +52,12 @@ class ResamplesFromTheTarget(Rejection):
         return Verdict(list(range(len(branch))), sampler.dice.pick(p))
 
 
-def target_distribution(sampling, length):
+@cache
+def target_distribution(sampling, length, target=TARGET):
     def decode(dice):
         text = list(PROMPT)
         for _ in range(length):
-            text.append(dice.pick(Sampler(sampling, text, 4).distribution(TARGET(text), [])))
+            text.append(dice.pick(Sampler(sampling, text, 4).distribution(target(text), [])))
         return tuple(text[len(PROMPT) :])
 
     return exact_distribution(decode)
@@ -82,30 +90,30 @@ def error_of_the_rule(rule, sampling):
     return distance(exact_distribution(decode), target_distribution(sampling, 3))
 
 
-def error_of_the_engine(rule, levels, gamma, sampling=FILTERED, length_rule=None):
+def error_of_the_engine(rule, levels, gamma, target=certain_at_first, length_rule=None):
     """Also the stats of every run."""
     runs = []
 
     def decode(dice):
         clock = Clock()
-        sources = {
+        named = {
             "lookup": Lookup,
             "recycle": Recycle,
             "draft": ("draft", FakeModel(DRAFT, clock=clock, cost=roofline(0.005, 8))),
             "tiny": ("tiny", FakeModel(SUBDRAFT, clock=clock, cost=roofline(0.0001, 8))),
             "narrow": ("narrow", FakeModel(lambda text: DRAFT(text)[:3], clock=clock)),
         }
-        drafters = [[sources[name] for name in level] for level in levels]
+        drafters = [[named[name] for name in level] for level in levels]
         engine, drafter = (
-            engine_for(FakeModel(TARGET, clock=clock)),
+            engine_for(FakeModel(target, clock=clock)),
             drafting(*drafters, gamma=gamma, vocabulary=4, length_rule=length_rule),
         )
-        request = start(engine, PROMPT, 4, drafter, sampling=sampling, rule=rule)
+        request = start(engine, PROMPT, 4, drafter, sampling=FILTERED, rule=rule)
         request.sampler.dice = dice
         runs.append(finish(engine, request).stats)
         return tuple(request.answer.result.token_ids)
 
-    return distance(exact_distribution(decode), target_distribution(sampling, 4)), runs
+    return distance(exact_distribution(decode), target_distribution(FILTERED, 4, target)), runs
 
 
 @pytest.mark.parametrize(("q", "p", "chance"), [(0.6, 0.8, 1), (0.7, 0.75, 1), (0.5, 0.2, 0.4)])
@@ -206,14 +214,14 @@ def test_the_engine_keeps_the_targets_distribution(rule, levels, gamma):
 @pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
 def test_an_exit_after_an_unlikely_draft_token_keeps_the_targets_distribution(rule):
     length_rule = lambda: AdaptiveExit(min_token_probability=0.25)  # noqa: E731
-    error, runs = error_of_the_engine(rule, [["draft"]], "auto", length_rule=length_rule)
+    error, runs = error_of_the_engine(rule, [["draft"]], "auto", TARGET, length_rule)
     assert error < 1e-12
     # With nothing accepted, there is room for two draft tokens, then one. Some runs exit early.
     assert {stats.drafted for stats in runs if not stats.accepted} == {2, 3}
 
 
 def test_a_draft_that_lacks_some_tokens_keeps_the_targets_distribution():
-    error, runs = error_of_the_engine(Rejection(), [["narrow"]], 2)
+    error, runs = error_of_the_engine(Rejection(), [["narrow"]], 2, TARGET)
     assert error < 1e-12
     assert any(stats.accepted for stats in runs)
 

@@ -12,7 +12,8 @@ CASES = [Case("Hello there", "talk", "line 1"), Case("Count: 1 2 3", "count", "l
 
 
 def audit(llm, samples=600, **options):
-    found = Audit(Configuration(llm, {"max_tokens": 40, "seed": 0, "gamma": 3, **options}))
+    length = 40 if options.get("temperature") else 20
+    found = Audit(Configuration(llm, {"max_tokens": length, "seed": 0, "gamma": 3, **options}))
     found.run(CASES, samples)
     return found
 

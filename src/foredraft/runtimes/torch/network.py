@@ -50,11 +50,12 @@ class Network:
     @property
     def decoder_layers(self) -> list[torch.nn.Module]:
         """Empty if the decoder is not a part of the module that holds them in one list."""
-        depth = stated_limit(self.config, *_DEPTH_KEYS)
+        # A flat config, such as BART's, loses `decoder_layers` when its decoder's part is taken.
+        depths = {stated_limit(each, *_DEPTH_KEYS) for each in (self.config, self.module.config)}
         decoder = self.module.get_decoder()
         lists = decoder.children() if decoder in self._parts else ()
         found = (each for each in lists if isinstance(each, torch.nn.ModuleList))
-        return next((list(layers) for layers in found if len(layers) == depth), [])
+        return next((list(layers) for layers in found if len(layers) in depths), [])
 
     @property
     def weight_bytes(self) -> int:
