@@ -51,6 +51,12 @@ def merged_drafters(kind):
     return accelerate([noisy_twin(kind), "lookup", "recycle"], gamma=3)
 
 
+@cache
+def perfect_drafter(kind, gamma):
+    """Only for `shared(kind)`, so that neither model is probed again."""
+    return accelerate(build(kind), gamma=gamma)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "bloom", "t5", "bart"])
 @pytest.mark.parametrize("lengths", [[12], [12, 5, 9]], ids=["alone", "padded"])
 def test_tokens_scores_and_logits_are_those_of_transformers(kind, lengths, caplog):
@@ -90,7 +96,7 @@ def test_seed_gives_the_tokens_of_transformers(lengths):
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_several_samples_of_each_prompt(kind):
     options = {"do_sample": True, "top_k": 2, "num_return_sequences": 2, **LONG}
-    method = accelerate(build(kind), gamma=2)
+    method = perfect_drafter(kind, 4)
     assert torch.equal(*both(shared(kind), method, **inputs_for(kind, 8, 5), **options))
 
 
@@ -154,16 +160,21 @@ def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
         )
         return seen, output.tolist()
 
-    assert recorded(custom_generate=accelerate(build(), gamma=4)) == recorded()
+    assert recorded(custom_generate=perfect_drafter("llama", 4)) == recorded()
+
+
+@pytest.fixture(scope="module")
+def end_tokens():
+    """The first sequence's third new token, and the second's twelfth."""
+    free = shared().generate(**batch(12, 5), **LONG)[:, 12:]
+    return [END, int(free[0, 2]), int(free[1, 11])]
 
 
 @pytest.mark.parametrize("most", [1, 2, 4, 5, 30])
-def test_sequences_end_inside_accepted_draft_tokens_and_are_padded(most):
+def test_sequences_end_inside_accepted_draft_tokens_and_are_padded(end_tokens, most):
     model, inputs = shared(), batch(12, 5)
-    free = model.generate(**inputs, **LONG)[:, 12:]
-    ends = [END, int(free[0, 2]), int(free[1, 11])]
-    options = {"eos_token_id": ends, "max_new_tokens": most, **DETAILED}
-    ours, theirs = both(model, accelerate(build(), gamma=4), **inputs, **options)
+    options = {"eos_token_id": end_tokens, "max_new_tokens": most, **DETAILED}
+    ours, theirs = both(model, perfect_drafter("llama", 4), **inputs, **options)
     assert torch.equal(ours.sequences, theirs.sequences)
     torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-3, rtol=1e-3)
 
@@ -173,7 +184,7 @@ def test_returned_cache_can_be_continued(kind):
     model, inputs = shared(kind), batch(12, 5)
     expected = model.generate(**inputs, min_new_tokens=20, max_new_tokens=20)
     options = {"min_new_tokens": 10, "max_new_tokens": 10}
-    method = accelerate(build(kind), gamma=3)
+    method = perfect_drafter(kind, 4)
     half = model.generate(**inputs, **options, **DETAILED, custom_generate=method)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 10), value=1)
     whole = model.generate(half.sequences, attention_mask=mask, cache=half.cache, **options)
@@ -189,14 +200,14 @@ HANDED_BACK = {
     "static cache": lambda: {**batch(9), "cache_implementation": "static"},
     "not all on the left": lambda: batch(9, 4, side="right"),
     "position ids": lambda: {**batch(9), "position_ids": 2 * torch.arange(9)[None]},
-    "context": lambda: batch(125),
+    "context": lambda: batch(127),
 }
 
 
 @pytest.mark.parametrize("reason", HANDED_BACK)
 def test_what_cannot_be_speculated_on_is_handed_back_with_one_reason(reason, caplog):
     model, method = build(), accelerate("lookup")
-    options = {"max_new_tokens": 8, "return_dict_in_generate": True}
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True}
     expected = model.generate(**HANDED_BACK[reason](), **options)
     for _ in range(2):
         output = model.generate(**HANDED_BACK[reason](), **options, custom_generate=method)

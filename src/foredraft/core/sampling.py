@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -37,7 +38,11 @@ class Dice(Protocol):
 
 class SeededDice:
     def __init__(self, sampling: Sampling) -> None:
-        self._random = _stream(sampling, _DICE, 0)
+        self._sampling = sampling
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return _stream(self._sampling, _DICE, 0)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:

@@ -84,6 +84,12 @@ def wrap(module):
     return TorchLoader(checkpoint, Placement()).load()
 
 
+@cache
+def shared_model(kind="llama"):
+    """The model of `shared(kind)`, probed once."""
+    return wrap(shared(kind))
+
+
 def device_for(kind):
     """The CPU, or for "gpu" whichever accelerator there is."""
     if kind == "cpu":

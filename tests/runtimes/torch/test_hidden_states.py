@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from runtimes.torch.modules import assert_close, build, opened, shared, source_for, text, wrap
+from runtimes.torch.modules import (
+    assert_close,
+    build,
+    opened,
+    shared,
+    shared_model,
+    source_for,
+    text,
+    wrap,
+)
 
 from foredraft.core.contracts import HiddenStateModel, Segment, chain
 from foredraft.core.errors import ModelError
@@ -33,7 +42,7 @@ def hooks_of(module):
     ["llama", "gpt2", "gpt_neox", "opt", "mixtral", "gemma2", "bloom", "t5", "bart", "whisper"],
 )
 def test_every_token_of_a_padded_batch_has_the_hidden_states_of_transformers(kind):
-    model = wrap(module := shared(kind))
+    model, module = shared_model(kind), shared(kind)
     assert isinstance(model, HiddenStateModel)
     sources = [source_for(kind, seed) for seed in range(3)]
     caches = [opened(model, text(n, n), s) for n, s in zip((9, 3, 14), sources, strict=True)]
@@ -58,7 +67,7 @@ def test_every_token_of_a_padded_batch_has_the_hidden_states_of_transformers(kin
 
 @pytest.mark.parametrize(("kind", "length"), [("llama", 12), ("phi3+longrope", 14)])
 def test_each_node_of_a_tree_has_the_hidden_states_of_its_branch(kind, length):
-    model = wrap(module := shared(kind))
+    model, module = shared_model(kind), shared(kind)
     cache = opened(model, text(length))  # With LongRoPE, the tree crosses the threshold of 16.
     segment = Segment(cache, [5, 6, 7, 8, 9], [-1, 0, 0, 1, 3], 5)
     hidden = model.forward_hidden([segment], layers=["norm", "layers.0"]).hidden
@@ -69,7 +78,7 @@ def test_each_node_of_a_tree_has_the_hidden_states_of_its_branch(kind, length):
 
 
 def test_the_last_layer_is_before_the_final_norm():
-    model = wrap(module := shared())
+    model, module = shared_model(), shared()
     assert (model.layers, model.feature_width) == (["embedding", "layers.0", "layers.1", "norm"], 0)
     hidden = model.forward_hidden([chain(model.open(), text(5), 0)], layers=model.layers).hidden
     with torch.no_grad():
@@ -86,7 +95,7 @@ def test_the_logits_are_those_of_forward_and_no_hook_is_left():
 
 
 def test_a_pass_without_tokens_has_no_hidden_states():
-    hidden = wrap(shared()).forward_hidden([], layers=["norm"]).hidden
+    hidden = shared_model().forward_hidden([], layers=["norm"]).hidden
     assert hidden["norm"].shape == (0, 32)
 
 
@@ -98,7 +107,7 @@ def test_a_pass_without_tokens_has_no_hidden_states():
     ],
 )
 def test_a_bad_request_is_explained_and_leaves_nothing_pending(options, message):
-    model = wrap(shared())
+    model = shared_model()
     with pytest.raises(ValueError, match=message):
         model.forward_hidden([chain(cache := model.open(), [5], 1)], **options)
     assert not cache.pending
@@ -123,7 +132,7 @@ def draft_head(kind="llama", feature_width=None):
 
 @pytest.mark.parametrize("layers", [["norm"], ["embedding", "layers.0", "layers.1"]])
 def test_a_draft_head_takes_a_targets_hidden_states_as_features(layers):
-    target, width = wrap(shared()), 32 * len(layers)
+    target, width = shared_model(), 32 * len(layers)
     head = wrap(module := draft_head(feature_width=width if len(layers) > 1 else None))
     assert (head.shape, head.feature_width, head.takes_padding) == ("tree", width, True)
     assert not hooks_of(module)

@@ -10,6 +10,7 @@ from runtimes.torch.modules import (
     passes_of,
     reference,
     shared,
+    shared_model,
     source_for,
     text,
     wrap,
@@ -74,7 +75,7 @@ def test_model_that_ignores_its_position_ids_gets_neither_trees_nor_padding():
 
 
 def test_model_that_takes_no_trees_refuses_one():
-    model = wrap(shared("bloom"))
+    model = shared_model("bloom")
     with pytest.raises(ValueError, match="not a tree"):
         model.forward([Segment(model.open(), [3, 4], [-1, -1], 2)])
 
@@ -155,7 +156,7 @@ def test_encoder_runs_once_for_models_whose_encoders_are_identical(changes, runs
 
 def test_input_longer_than_the_encoder_takes_is_refused():
     with pytest.raises(InputError, match=r"129 tokens, .* 1 to 128"):
-        wrap(shared("bart")).open(EncoderInput(text(129)))
+        shared_model("bart").open(EncoderInput(text(129)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "gpt2", "gpt_neox"])
@@ -181,7 +182,7 @@ def test_view_skips_sublayers_on_the_cache_of_the_whole_model(kind):
 
 @pytest.mark.parametrize("kind", ["opt", "t5", "mamba"])
 def test_unknown_layout_offers_no_sublayers(kind):
-    model = wrap(shared(kind))
+    model = shared_model(kind)
     assert not model.sublayers
     with pytest.raises(ValueError, match="sublayers"):
         model.without({0})

@@ -2,7 +2,15 @@
 
 import pytest
 import tiny
-from runtimes.torch.modules import assert_close, build, opened, reference, shared, text, wrap
+from runtimes.torch.modules import (
+    assert_close,
+    build,
+    opened,
+    reference,
+    shared_model,
+    text,
+    wrap,
+)
 
 from foredraft import LLM
 from foredraft.core.contracts import chain, reusable_prefix, rewind
@@ -43,7 +51,7 @@ def test_recurrent_state_is_reused_only_by_a_text_that_continues_it(prompt, kept
 
 
 def test_tokens_that_the_state_has_not_seen_or_has_dropped_are_not_reusable():
-    model = wrap(shared("lfm2"))
+    model = shared_model("lfm2")
     assert reusable_prefix(opened(model, text(9)), text(20)) == 0  # Their prefill is still due.
     cache = decoded(model, text(9))
     model.forward([chain(cache, [4], 1)])
@@ -62,13 +70,13 @@ def test_a_model_that_forgets_its_state_in_a_prefill_reuses_nothing():
 
 
 def test_a_renumbered_cache_has_the_limits_of_its_inner_one():
-    cache = decoded(Renumbered(wrap(shared("lfm2")), {3: 4, 4: 3}, 64), text(9))
+    cache = decoded(Renumbered(shared_model("lfm2"), {3: 4, 4: 3}, 64), text(9))
     assert [reusable_prefix(cache, text(9), most) for most in (8, 9)] == [0, 9]
 
 
 @pytest.mark.parametrize(("length", "kept"), [(12, [5, 12, 12]), (20, [0, 0, 16])])
 def test_long_rope_keys_are_not_reusable_below_the_threshold(length, kept):
-    cache = opened(wrap(shared("phi3+longrope")), text(length))
+    cache = opened(shared_model("phi3+longrope"), text(length))
     for each in (cache, cache.prefix(length)):
         assert [reusable_prefix(each, text(length), most) for most in (5, 15, 16)] == kept
 
