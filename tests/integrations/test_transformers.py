@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import cache
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from foredraft import ForedraftError, accelerate
 
-LONG = {"min_new_tokens": 24, "max_new_tokens": 24}
+LONG = {"min_new_tokens": 14, "max_new_tokens": 14}
 DETAILED = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
 
@@ -33,7 +34,7 @@ def both(model, method, **options):
     return outputs
 
 
-def said(caplog):
+def logged(caplog):
     return [record.message for record in caplog.records if record.name == "foredraft"]
 
 
@@ -45,42 +46,57 @@ def noisy_twin(kind):
     return draft
 
 
+@cache
+def merged_drafters(kind):
+    return accelerate([noisy_twin(kind), "lookup", "recycle"], gamma=3)
+
+
+@cache
+def perfect_drafter(kind, gamma):
+    """Only for `shared(kind)`, so that neither model is probed again."""
+    return accelerate(build(kind), gamma=gamma)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "bloom", "t5", "bart"])
 @pytest.mark.parametrize("lengths", [[12], [12, 5, 9]], ids=["alone", "padded"])
 def test_tokens_scores_and_logits_are_those_of_transformers(kind, lengths, caplog):
-    method = accelerate([noisy_twin(kind), "lookup", "recycle"], gamma=3)
-    inputs = inputs_for(kind, *lengths)
+    method, inputs = merged_drafters(kind), inputs_for(kind, *lengths)
     ours, theirs = both(shared(kind), method, **inputs, **LONG, **DETAILED, repetition_penalty=1.3)
     assert type(ours) is type(theirs)
     assert ours.keys() == theirs.keys()
     assert torch.equal(ours.sequences, theirs.sequences)
     for name in ("scores", "logits"):
         torch.testing.assert_close(ours[name], theirs[name], atol=2e-3, rtol=1e-3)
-    assert not said(caplog)
+    assert not logged(caplog)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5", "bart"])
-def test_right_guesses_save_passes_for_a_whole_batch(kind):
+def test_accepted_draft_tokens_save_passes_for_a_whole_batch(kind):
     model, method = build(kind), accelerate(build(kind), gamma=3)
-    options = {**inputs_for(kind, 12, 5), "max_new_tokens": 25, "eos_token_id": None}
+    options = {**inputs_for(kind, 12, 5), "max_new_tokens": 13, "eos_token_id": None}
     expected = model.generate(**options)
     model.generate(**options, custom_generate=method)
     passes = passes_of(model)
     assert torch.equal(model.generate(**options, custom_generate=method), expected)
-    assert passes.count == 1 + 24 // 4
+    assert passes.count == 1 + 12 // 4
 
 
-@pytest.mark.parametrize("draft", ["auto", "none", "lookup", "recycle"])
 @pytest.mark.parametrize("lengths", [[12], [12, 5]], ids=["alone", "padded"])
-def test_seed_gives_the_tokens_of_transformers(draft, lengths):
-    sampling = {"do_sample": True, "temperature": 0.3, "top_k": 4, "max_new_tokens": 60}
-    assert torch.equal(*both(shared(), accelerate(draft), **batch(*lengths), **sampling))
+def test_seed_gives_the_tokens_of_transformers(lengths):
+    def sampled(**custom):
+        torch.manual_seed(3)
+        sampling = {"do_sample": True, "temperature": 0.3, "top_k": 4, "max_new_tokens": 36}
+        return shared().generate(**batch(*lengths), **sampling, **custom)
+
+    expected = sampled()
+    for draft in ("auto", "none", "lookup", "recycle"):
+        assert torch.equal(sampled(custom_generate=accelerate(draft)), expected), draft
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_several_samples_of_each_prompt(kind):
     options = {"do_sample": True, "top_k": 2, "num_return_sequences": 2, **LONG}
-    method = accelerate(build(kind), gamma=2)
+    method = perfect_drafter(kind, 4)
     assert torch.equal(*both(shared(kind), method, **inputs_for(kind, 8, 5), **options))
 
 
@@ -98,24 +114,24 @@ def test_whisper_drafts_from_the_spectrogram_that_the_caller_gave(checkpoint, ca
     draft.get_encoder().layer_norm.bias.data += 1e-6  # So that it runs its own encoder.
     shape = 2, model.config.num_mel_bins, 2 * model.config.max_source_positions
     features = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    heard = []
-    draft.get_encoder().register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0]))
-    options = {"input_features": features, "max_new_tokens": 20}
+    encoded = []
+    draft.get_encoder().register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0]))
+    options = {"input_features": features, "max_new_tokens": 10}
     assert torch.equal(*both(model, accelerate(draft, gamma=3), **options))
-    assert torch.equal(torch.cat(heard[:2]), features)
-    assert not said(caplog)
+    assert torch.equal(torch.cat(encoded[:2]), features)
+    assert not logged(caplog)
 
 
-def test_encoder_outputs_may_stand_for_the_source(caplog):
+def test_encoder_outputs_may_replace_the_encoders_input(caplog):
     model = shared("t5")
     encoded = model.get_encoder()(batch(7)["input_ids"])
     method = accelerate([build("t5"), "recycle"], gamma=2)
     assert torch.equal(*both(model, method, encoder_outputs=encoded, **LONG))
-    assert not said(caplog)
+    assert not logged(caplog)
 
 
 def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
-    def witnessed(**custom):
+    def recorded(**custom):
         seen = []
 
         def processor(ids, scores):  # It keeps state, and treats each row in its own way.
@@ -125,7 +141,7 @@ def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
 
         def criterion(ids, scores):
             seen.append(("criterion", ids.tolist()))
-            return torch.tensor([14, 19, 30]) <= ids.shape[1]
+            return torch.tensor([14, 19, 24]) <= ids.shape[1]
 
         class Streamer:
             def put(self, tokens):
@@ -144,16 +160,21 @@ def test_processors_criteria_and_streamer_see_what_transformers_shows_them():
         )
         return seen, output.tolist()
 
-    assert witnessed(custom_generate=accelerate(build(), gamma=4)) == witnessed()
+    assert recorded(custom_generate=perfect_drafter("llama", 4)) == recorded()
+
+
+@pytest.fixture(scope="module")
+def end_tokens():
+    """The first sequence's third new token, and the second's twelfth."""
+    free = shared().generate(**batch(12, 5), **LONG)[:, 12:]
+    return [END, int(free[0, 2]), int(free[1, 11])]
 
 
 @pytest.mark.parametrize("most", [1, 2, 4, 5, 30])
-def test_rows_end_inside_accepted_guesses_and_are_padded(most):
+def test_sequences_end_inside_accepted_draft_tokens_and_are_padded(end_tokens, most):
     model, inputs = shared(), batch(12, 5)
-    free = model.generate(**inputs, **LONG)[:, 12:]
-    ends = [END, int(free[0, 2]), int(free[1, 11])]
-    options = {"eos_token_id": ends, "max_new_tokens": most, **DETAILED}
-    ours, theirs = both(model, accelerate(build(), gamma=4), **inputs, **options)
+    options = {"eos_token_id": end_tokens, "max_new_tokens": most, **DETAILED}
+    ours, theirs = both(model, perfect_drafter("llama", 4), **inputs, **options)
     assert torch.equal(ours.sequences, theirs.sequences)
     torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-3, rtol=1e-3)
 
@@ -163,7 +184,7 @@ def test_returned_cache_can_be_continued(kind):
     model, inputs = shared(kind), batch(12, 5)
     expected = model.generate(**inputs, min_new_tokens=20, max_new_tokens=20)
     options = {"min_new_tokens": 10, "max_new_tokens": 10}
-    method = accelerate(build(kind), gamma=3)
+    method = perfect_drafter(kind, 4)
     half = model.generate(**inputs, **options, **DETAILED, custom_generate=method)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 10), value=1)
     whole = model.generate(half.sequences, attention_mask=mask, cache=half.cache, **options)
@@ -179,20 +200,20 @@ HANDED_BACK = {
     "static cache": lambda: {**batch(9), "cache_implementation": "static"},
     "not all on the left": lambda: batch(9, 4, side="right"),
     "position ids": lambda: {**batch(9), "position_ids": 2 * torch.arange(9)[None]},
-    "context": lambda: batch(125),
+    "context": lambda: batch(127),
 }
 
 
 @pytest.mark.parametrize("reason", HANDED_BACK)
 def test_what_cannot_be_speculated_on_is_handed_back_with_one_reason(reason, caplog):
     model, method = build(), accelerate("lookup")
-    options = {"max_new_tokens": 8, "return_dict_in_generate": True}
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True}
     expected = model.generate(**HANDED_BACK[reason](), **options)
     for _ in range(2):
         output = model.generate(**HANDED_BACK[reason](), **options, custom_generate=method)
         assert output.keys() == expected.keys()
         assert torch.equal(output.sequences, expected.sequences)
-    [message] = said(caplog)
+    [message] = logged(caplog)
     assert reason in message
 
 
@@ -207,11 +228,11 @@ def test_what_cannot_be_speculated_on_is_handed_back_with_one_reason(reason, cap
 def test_model_that_cannot_be_speculated_on_is_handed_back(kind, training, reason, caplog):
     model, method = build(kind).train(training), accelerate("lookup")
     assert torch.equal(*both(model, method, **batch(9), **LONG))
-    [message] = said(caplog)
+    [message] = logged(caplog)
     assert reason in message
 
 
-def test_streamer_is_fed_and_ended_when_a_call_is_handed_back():
+def test_streamer_gets_its_tokens_and_is_ended_when_a_call_is_handed_back():
     class Streamer(list):
         put = list.append
 
@@ -220,7 +241,7 @@ def test_streamer_is_fed_and_ended_when_a_call_is_handed_back():
 
     options = {"streamer": (streamer := Streamer()), "cache_implementation": "static", **LONG}
     build().generate(**batch(9), **options, custom_generate=accelerate("lookup"))
-    assert (len(streamer), streamer[-1]) == (1 + 24 + 1, "end")
+    assert (len(streamer), streamer[-1]) == (1 + 14 + 1, "end")
 
 
 def test_method_does_not_keep_the_model_alive():

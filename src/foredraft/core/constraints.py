@@ -1,4 +1,4 @@
-"""Rules on which token may come next, such as a generation config asks for."""
+"""Logits processors, such as a generation config asks for."""
 
 import math
 from collections import Counter
@@ -11,12 +11,12 @@ from foredraft.core.draft import Logits
 from foredraft.core.scores import beside
 
 # Changes, in place, the scores of the token after a text. It keeps no state, since it is called for
-# guesses too. A draft's scores may cover fewer tokens than the target's.
+# draft tokens too. A draft model's scores may cover fewer tokens than the target's.
 Constraint = Callable[[Logits, list[int]], None]
 
 
 def suppress(tokens: Collection[int], positions: range | None = None) -> Constraint:
-    """Never these tokens, or not at these positions of the text."""
+    """Bans these tokens, everywhere or at these positions of the text."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         if positions is None or len(text) in positions:
@@ -35,7 +35,7 @@ def force(tokens: Collection[int], position: int) -> Constraint:
 
 
 def no_repeat(size: int, source: Sequence[int] | None = None) -> Constraint:
-    """No run of `size` tokens that the source, or else the text itself, already holds."""
+    """Bans any n-gram of this size that the source, or else the text itself, already holds."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         searched = text if source is None else source
@@ -59,7 +59,7 @@ def bias(sequences: Sequence[tuple[Sequence[int], float]]) -> Constraint:
     return apply
 
 
-def shift(amounts: Mapping[int, float]) -> Constraint:
+def logit_bias(amounts: Mapping[int, float]) -> Constraint:
     tokens = np.array(sorted(amounts), np.int64)
     values = np.array([amounts[token] for token in tokens.tolist()], np.float32)
 
@@ -70,12 +70,13 @@ def shift(amounts: Mapping[int, float]) -> Constraint:
     return apply
 
 
-def discourage(start: int, presence: float, frequency: float) -> Constraint:
-    """Lowers the tokens that the text holds from `start` on: once, and again for each time."""
+def occurrence_penalties(start: int, presence: float, frequency: float) -> Constraint:
+    """The presence and frequency penalties, over the text from `start` on."""
 
     def apply(scores: Logits, text: list[int]) -> None:
         counts = Counter(text[start:])
-        shift({token: -presence - frequency * n for token, n in counts.items()})(scores, text)
+        amounts = {token: -presence - frequency * count for token, count in counts.items()}
+        logit_bias(amounts)(scores, text)
 
     return apply
 

@@ -1,11 +1,11 @@
-"""Errors that name their cause and their cure."""
+"""Errors that name their cause and what to do."""
 
 import traceback
 from collections.abc import Collection
 
 
 class ForedraftError(Exception):
-    """Something that the user can mend."""
+    """Something that the user can fix."""
 
 
 class InputError(ForedraftError, ValueError):
@@ -19,7 +19,7 @@ class InputError(ForedraftError, ValueError):
 class GrammarError(InputError):
     """A schema that llguidance cannot follow, from the start or from some token on."""
 
-    def __init__(self, reason: str, cure: str = "Mend or simplify it.") -> None:
+    def __init__(self, reason: str, cure: str = "Correct or simplify it.") -> None:
         super().__init__(reason, option="response_format")
         self.reason, self.cure = reason, cure
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -28,7 +29,7 @@ class Sampling:
 
 
 class Dice(Protocol):
-    """Fresh randomness, for the rules that keep the distribution but not the seed's tokens."""
+    """Fresh randomness, for verification rules that keep the distribution but not the tokens."""
 
     def chance(self, probability: float) -> bool: ...
 
@@ -37,11 +38,15 @@ class Dice(Protocol):
 
 class SeededDice:
     def __init__(self, sampling: Sampling) -> None:
-        self._random = _stream(sampling, _DICE, 0)
+        self._sampling = sampling
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return _stream(self._sampling, _DICE, 0)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """So that a second try has the luck of the first, which keeps it unbiased."""
+        """A retry then gets the same random numbers, which keeps it unbiased."""
         state = self._random.bit_generator.state
         try:
             yield
@@ -62,10 +67,10 @@ def _stream(sampling: Sampling, purpose: int, position: int) -> np.random.Genera
 
 
 class Sampler:
-    """Samples what follows a text and a branch of guesses after it.
+    """Samples what follows a text and a branch of draft tokens after it.
 
-    A draw is the arg-max of the scores plus Gumbel noise. The noise depends only on the seed, the
-    position and the token, so the draw is the same however the position was reached.
+    It samples by Gumbel-max. The noise depends only on the seed, the position and the token, so
+    the sample is the same however the position was reached.
     """
 
     def __init__(
@@ -97,16 +102,16 @@ class Sampler:
 
     @property
     def steers(self) -> bool:
-        """Whether the text so far bears on the scores, beyond what the model makes of it."""
+        """Whether a penalty or a constraint changes the logits."""
         return bool(self._constraints) or self.sampling.repetition_penalty != 1
 
     def draw(self, logits: Logits, branch: Sequence[int]) -> int:
-        """The token that plain decoding would write after the text and the branch."""
+        """The token that plain decoding would sample after the text and the branch."""
         scores = self.tilted(logits, branch)
         return _finite(int(scores.argmax()), scores)
 
     def tilted(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """Scores on the scale of logits whose arg-max is the draw."""
+        """The filtered logits plus the Gumbel noise. Their arg-max is what `draw` gives."""
         scores = self.filtered(logits, branch)
         if self.greedy:
             return scores
@@ -114,7 +119,7 @@ class Sampler:
         return noisy
 
     def distribution(self, logits: Logits, branch: Sequence[int]) -> Distribution:
-        """What `draw` draws from."""
+        """What `draw` samples from."""
         scores = on_host(self.filtered(logits, branch))
         best = _finite(int(scores.argmax()), scores)
         weights = np.zeros(self._vocabulary)
@@ -136,18 +141,20 @@ class Sampler:
         return weights
 
     def noise(self, depth: int) -> Logits:
-        """Gumbel noise times the temperature, for the token `depth` guesses after the text."""
+        """Gumbel noise times the temperature, for the position `depth` tokens past the text."""
         position = len(self.text) + depth
         if position not in self._noise:
             for passed in [at for at in self._noise if at < len(self.text)]:
                 del self._noise[passed]
-            waits = _stream(self.sampling, _NOISE, position).standard_exponential(self._vocabulary)
-            gumbel = -np.log(np.maximum(waits.astype(np.float32), np.float32(1e-30)))
+            exponential = _stream(self.sampling, _NOISE, position).standard_exponential(
+                self._vocabulary
+            )
+            gumbel = -np.log(np.maximum(exponential.astype(np.float32), np.float32(1e-30)))
             self._noise[position] = gumbel * np.float32(self.sampling.temperature)
         return self._noise[position]
 
     def filtered(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """Steered logits, with -inf where top-k, top-p and min-p, in that order, cut."""
+        """The logits of `steered`, with -inf where top-k, top-p and min-p, in that order, cut."""
         sampling, scores = self.sampling, self.steered(logits, branch)
         if self.greedy:
             return scores
@@ -165,7 +172,7 @@ class Sampler:
         return scores
 
     def steered(self, logits: Logits, branch: Sequence[int]) -> Logits:
-        """After the repetition penalty and the constraints."""
+        """The logits after the repetition penalty and the constraints."""
         if not self.steers:
             return logits
         scores = copy(logits)

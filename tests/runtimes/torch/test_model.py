@@ -6,10 +6,12 @@ import torch
 from runtimes.torch.modules import (
     assert_close,
     build,
+    opened,
     passes_of,
     reference,
     shared,
-    spectrogram,
+    shared_model,
+    source_for,
     text,
     wrap,
 )
@@ -30,28 +32,13 @@ TWO_HEADS = dict.fromkeys(
 )
 
 
-def source_for(kind, seed=0):
-    return (
-        EncoderInput(samples=spectrogram(seed))
-        if kind == "whisper"
-        else EncoderInput(text(4 + seed, seed))
-    )
-
-
-def opened(model, tokens, source=None):
-    cache = model.open(source)
-    model.forward([chain(cache, tokens, 0)])
-    cache.commit(range(len(tokens)))
-    return cache
-
-
 @pytest.mark.parametrize(("kind", "shape"), SHAPES.items())
 def test_family_gets_its_shape_and_the_logits_of_transformers_after_rollbacks(kind, shape, caplog):
     with caplog.at_level(logging.INFO, "foredraft"):
         model = wrap(module := shared(kind))
-    said = [record.message for record in caplog.records if record.name == "foredraft"]
-    assert (model.shape, len(said)) == (shape, shape != "tree")
-    assert ("cannot be rolled back" in "".join(said)) == (shape == "plain")
+    logged = [record.message for record in caplog.records if record.name == "foredraft"]
+    assert (model.shape, len(logged)) == (shape, shape != "tree")
+    assert ("cannot be rolled back" in "".join(logged)) == (shape == "plain")
 
     sources = [source_for(kind, seed) for seed in range(3)]
     caches = [opened(model, text(n, n), s) for n, s in zip((20, 3, 11), sources, strict=True)]
@@ -88,12 +75,12 @@ def test_model_that_ignores_its_position_ids_gets_neither_trees_nor_padding():
 
 
 def test_model_that_takes_no_trees_refuses_one():
-    model = wrap(shared("bloom"))
+    model = shared_model("bloom")
     with pytest.raises(ValueError, match="not a tree"):
         model.forward([Segment(model.open(), [3, 4], [-1, -1], 2)])
 
 
-def test_recurrent_model_reads_a_prompt_once_and_then_a_token_a_pass():
+def test_recurrent_model_prefills_once_and_then_decodes_a_token_a_pass():
     model, lengths = wrap(module := build("mamba")), []
     module.get_input_embeddings().register_forward_hook(lambda _, i, o: lengths.append(o.shape[1]))
     cache = opened(model, text(9))
@@ -104,7 +91,7 @@ def test_recurrent_model_reads_a_prompt_once_and_then_a_token_a_pass():
     assert_close(logits, reference(module, cache.tokens)[-1:])
 
 
-def test_long_rope_gives_each_row_the_angles_of_its_own_length():
+def test_long_rope_gives_each_token_the_frequencies_of_its_own_length():
     model = wrap(module := shared("phi3+longrope"))
     cache = opened(model, text(12))
     for accepted in (2, 1, 4, 3):
@@ -143,7 +130,7 @@ def test_running_out_of_memory_is_explained_and_leaves_the_cache_usable(error):
     assert_close(model.forward([chain(cache, [7], 1)]), reference(module, [*text(4), 7])[-1:])
 
 
-def test_cache_outgrows_its_first_buffers_and_gives_a_long_text_back():
+def test_cache_outgrows_its_first_buffers_and_frees_them_when_truncated():
     model = wrap(module := shared("mistral", max_position_embeddings=4096))
     cache = opened(model, text(3))
     for _ in range(8):
@@ -167,9 +154,9 @@ def test_encoder_runs_once_for_models_whose_encoders_are_identical(changes, runs
     assert_close(models[1].forward([chain(cache, [1, 5], 2)]), expected)
 
 
-def test_source_longer_than_the_encoder_takes_is_refused():
+def test_input_longer_than_the_encoder_takes_is_refused():
     with pytest.raises(InputError, match=r"129 tokens, .* 1 to 128"):
-        wrap(shared("bart")).open(EncoderInput(text(129)))
+        shared_model("bart").open(EncoderInput(text(129)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "gpt2", "gpt_neox"])
@@ -195,7 +182,7 @@ def test_view_skips_sublayers_on_the_cache_of_the_whole_model(kind):
 
 @pytest.mark.parametrize("kind", ["opt", "t5", "mamba"])
 def test_unknown_layout_offers_no_sublayers(kind):
-    model = wrap(shared(kind))
+    model = shared_model(kind)
     assert not model.sublayers
     with pytest.raises(ValueError, match="sublayers"):
         model.without({0})

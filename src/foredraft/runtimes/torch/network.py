@@ -12,12 +12,14 @@ from foredraft.core.errors import ModelError
 from foredraft.runtimes.torch.devices import free_bytes, synchronize
 
 UNBOUNDED = 1 << 24  # The context of a model that states none.
+FEATURES_ARGUMENT = "hidden_states"  # A draft head's input features: [batch, tokens, width].
 _CONTEXT_KEYS = (
     "max_target_positions",
     "max_decoder_position_embeddings",
     "max_position_embeddings",
     "max_seq_len",
 )
+_DEPTH_KEYS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers")
 
 
 class Network:
@@ -25,7 +27,9 @@ class Network:
         self.module, self.name = module, name
         self.config = module.config.get_text_config(decoder=True)
         self.has_encoder = bool(module.config.is_encoder_decoder)
-        self.takes = frozenset(inspect.signature(module.forward).parameters)
+        parameters = inspect.signature(module.forward).parameters
+        self.takes = frozenset(parameters)
+        self.feature_width = _feature_width(parameters.get(FEATURES_ARGUMENT), self.config)
         self.cache_argument = "cache" if "cache" in self.takes else "past_key_values"
         self.prefix = "decoder_" if self.has_encoder else ""  # Of the decoder's arguments.
         self.context = stated_limit(self.config, *_CONTEXT_KEYS)
@@ -42,6 +46,16 @@ class Network:
     def devices(self) -> set[torch.device]:
         """The accelerators that hold its weights."""
         return {w.device for w in self.module.parameters() if w.device.type not in ("cpu", "meta")}
+
+    @property
+    def decoder_layers(self) -> list[torch.nn.Module]:
+        """Empty if the decoder is not a part of the module that holds them in one list."""
+        # A flat config, such as BART's, loses `decoder_layers` when its decoder's part is taken.
+        depths = {stated_limit(each, *_DEPTH_KEYS) for each in (self.config, self.module.config)}
+        decoder = self.module.get_decoder()
+        lists = decoder.children() if decoder in self._parts else ()
+        found = (each for each in lists if isinstance(each, torch.nn.ModuleList))
+        return next((list(layers) for layers in found if len(layers) in depths), [])
 
     @property
     def weight_bytes(self) -> int:
@@ -75,6 +89,13 @@ class Network:
         finally:
             for part in training:
                 part.training = True
+
+
+def _feature_width(parameter: inspect.Parameter | None, config: Any) -> int:
+    """A module is a draft head if its forward pass cannot do without features."""
+    if parameter is None or parameter.default is not parameter.empty:
+        return 0
+    return int(getattr(config, "feature_width", None) or config.hidden_size)
 
 
 def stated_limit(config: Any, *keys: str) -> int:

@@ -1,4 +1,4 @@
-"""What configs, tokenizers and weight headers say of a candidate, before weights are fetched."""
+"""Screens candidates by config, tokenizer and weight headers, before any weights are fetched."""
 
 import math
 import os
@@ -20,7 +20,6 @@ from foredraft.options.method import is_model, is_skipping
 _BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # Others take one.
 _QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
 _SMALL_ENOUGH = 10
-_SAME_TOKENIZER = 0.95
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def size_of(checkpoint: Checkpoint) -> Size | None:
 
 def _known(target: Checkpoint, size: Size | None) -> list[str]:
     names = list(MODEL_FREE_DRAFTERS)
-    sibling = sibling_of(target, 1 << 60)  # However large: measuring will tell.
+    sibling = sibling_of(target, 1 << 60)  # Of any size, since it will be measured.
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)
     if size and self_draft_pays(
@@ -119,7 +118,7 @@ def _compare(
     except ForedraftError as error:
         candidate.refusal = str(error)
 
-    if agreement < _SAME_TOKENIZER:
+    if agreement < SAME_TOKENIZER:
         reasons.append("It has another tokenizer, so it drafts through text, and less well.")
     if not candidate.same_family:
         reasons.append(f"It is a {draft.model_type}, and the target a {target.model_type}.")
@@ -130,7 +129,7 @@ def _compare(
         reasons.append(f"It is only {ratio:.1f} times smaller; {_SMALL_ENOUGH} or more is best.")
     if (context := candidate.context) and context < (_context(target) or 0):
         reasons.append(
-            f"It stops guessing after {context:,} tokens, short of the target's context."
+            f"It stops drafting after {context:,} tokens, short of the target's context."
         )
 
 
