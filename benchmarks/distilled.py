@@ -1,6 +1,6 @@
-"""Compares drafts for one target, greedily: tokens a step on all prompts, speed on the first few.
+"""Compares drafts for one target, greedily: tokens per step on all prompts, speed on the first few.
 
-A greedy chain of γ guesses is accepted for as long as the draft's likeliest token is the target's.
+A greedy chain of γ draft tokens is accepted for as long as the draft's top token is the target's.
 So one pass of a draft over the target's answer gives its steps at every γ. The prompts that are
 timed go through the engine, whose steps are printed beside that count.
 """
@@ -26,11 +26,11 @@ GAMMAS = (2, 4, 8, 16)
 def agreement(draft: Model, prompt: TokenizedPrompt, answer: list[int]) -> list[bool]:
     text = [*prompt.tokens, *answer[:-1]]
     logits = draft.forward([chain(draft.open(prompt.source), text, len(answer))])
-    return [int(row.argmax()) == token for row, token in zip(logits, answer, strict=True)]
+    return [int(position.argmax()) == token for position, token in zip(logits, answer, strict=True)]
 
 
 def steps(agrees: Sequence[bool], gamma: int) -> int:
-    """The first token comes from the prompt's pass, without guesses."""
+    """The first token comes from the prefill, without a draft."""
     count = position = 1
     while position < len(agrees):
         position += [*agrees[position : position + gamma], False].index(False) + 1
@@ -74,37 +74,39 @@ def main() -> None:
     resamples = np.random.default_rng(0).integers(len(prompts), size=(2000, len(prompts)))
     for pair in zip(given.drafts[::2], given.drafts[1::2], strict=True):
         shares = [sum(map(sum, agrees[name])) / tokens.sum() for name in pair]
-        print(f"{pair[0]} -> {pair[1]}: same token {shares[0]:.3f} -> {shares[1]:.3f}")
+        print(f"{pair[0]} -> {pair[1]}: top-1 agreement {shares[0]:.3f} -> {shares[1]:.3f}")
         for gamma in GAMMAS:
             old, new = (np.array([steps(each, gamma) for each in agrees[name]]) for name in pair)
             low, high = np.quantile(old[resamples].sum(1) / new[resamples].sum(1), [0.025, 0.975])
             print(
                 f"  γ = {gamma}: {tokens.sum() / old.sum():.2f} -> {tokens.sum() / new.sum():.2f} "
-                f"tokens a step, {old.sum() / new.sum() - 1:+.1%} "
+                f"tokens per step, {old.sum() / new.sum() - 1:+.1%} "
                 f"(95% interval {low - 1:+.1%} to {high - 1:+.1%})",
                 flush=True,
             )
 
     gammas: tuple[Gamma, ...] = (given.gamma, "auto")
-    order = deque([("none", gammas[0]), *((n, g) for g in gammas for n in given.drafts[:2])])
-    results: dict[tuple[str, Gamma], list[Result]] = {contestant: [] for contestant in order}
+    rotation = deque([("none", gammas[0]), *((n, g) for g in gammas for n in given.drafts[:2])])
+    results: dict[tuple[str, Gamma], list[Result]] = {
+        configuration: [] for configuration in rotation
+    }
     for prompt, answer in zip(prompts[: given.timed], answers, strict=False):
-        for name, setting in order:
+        for name, setting in rotation:
             llm.reset()
             [result] = runner.generate([prompt], {**options, "draft": (name,), "gamma": setting})
             assert result.token_ids == answer
             results[name, setting].append(result)
-        order.rotate()
+        rotation.rotate()
     for (name, setting), own in results.items():
         taken = sum(result.stats.steps for result in own)
-        figures = {
+        summary = {
             "tokens_per_second": round(speed(own), 1),
             "tokens_per_step": round(tokens[: given.timed].sum() / taken, 2),
             "steps": taken,
         }
         if name != "none" and setting != "auto":
-            figures["counted"] = sum(steps(each, setting) for each in agrees[name][: given.timed])
-        print(name, setting, json.dumps(figures))
+            summary["counted"] = sum(steps(each, setting) for each in agrees[name][: given.timed])
+        print(name, setting, json.dumps(summary))
 
 
 if __name__ == "__main__":

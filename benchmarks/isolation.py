@@ -1,4 +1,4 @@
-"""How long a short request takes alone, and just after another client has sent a harmful one."""
+"""How long a short request takes alone, and just after another client has sent a heavy one."""
 
 import argparse
 import time
@@ -34,16 +34,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--behind", nargs="+", choices=list(_CASES), required=True)
-    parser.add_argument("--patience", type=float, default=10, help="Seconds until a client leaves.")
+    parser.add_argument("--patience", type=float, default=10, help="The other client's timeout.")
     given = parser.parse_args()
     command = [*FOREDRAFT, "--model", given.model, "--prefix-cache-mb", "0"]
     with started(command, quiet=True) as server, ThreadPoolExecutor(1) as other:
         seconds(server, 60, prompt="Warm up")
         for name in given.behind:
-            harmful = other.submit(seconds, server, given.patience, **_CASES[name])
+            heavy = other.submit(seconds, server, given.patience, **_CASES[name])
             time.sleep(_HEAD_START_SECONDS)
             short = seconds(server, 600, prompt="Good morning")
-            print(f"behind {name}: {short:.2f} s; the other ended after {harmful.result():.2f} s")
+            print(f"behind {name}: {short:.2f} s; the other ended after {heavy.result():.2f} s")
             time.sleep(_HEAD_START_SECONDS)
 
 

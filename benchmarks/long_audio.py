@@ -20,10 +20,10 @@ RATE = 44_100
 def record(path: Path, clips: list[Path], minutes: int, gap: int) -> None:
     """The clips over and over as FLAC, with some seconds of silence after each round."""
     speech = [block for clip in clips for block in AudioFile(clip).blocks(RATE)]
-    hush = [np.zeros(RATE, np.float32)] * gap
+    silence = [np.zeros(RATE, np.float32)] * gap
     with av.open(str(path), "w") as container:
         stream, written = container.add_stream("flac", RATE, layout="mono"), 0
-        for block in cycle(chain(speech, hush)):
+        for block in cycle(chain(speech, silence)):
             frame = av.AudioFrame.from_ndarray(block[None], "flt", "mono")
             frame.sample_rate, frame.pts = RATE, written
             container.mux(stream.encode(frame))
@@ -33,7 +33,7 @@ def record(path: Path, clips: list[Path], minutes: int, gap: int) -> None:
 
 
 def measure(path: Path, model: str) -> tuple[float, int]:
-    """The peak resident megabytes of a fresh process, and the words that it wrote."""
+    """The peak resident megabytes of a fresh process, and the words in its transcript."""
     command = [sys.executable, "-m", "foredraft", "transcribe", path, "--model", model, "--json"]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
         assert process.stdout is not None

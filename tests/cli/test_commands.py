@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from foredraft import LLM, Piece
-from foredraft.cli.terminal import show
+from foredraft.cli.terminal import print_stream
 from foredraft.core.text_input import stdin_is_fed
 from foredraft.engine.loop import Engine
 
@@ -47,10 +47,10 @@ def test_help_imports_nothing_heavy():
     assert not re.search(r"\| +(numpy|transformers|huggingface_hub|torch)$", done.stderr, re.M)
 
 
-def test_the_text_goes_to_stdout_and_the_figures_to_stderr(run, model):
+def test_the_text_goes_to_stdout_and_the_stats_to_stderr(run, model):
     status, out, err = run("generate", "Hello", "--max-tokens", 20)
     assert (status, out) == (0, LLM(model).generate("Hello", max_tokens=20).text + "\n")
-    assert re.search(r"20 tokens, [\d.]+ tokens/s, [\d.]+ tokens a step", err)
+    assert re.search(r"20 tokens, [\d.]+ tokens/s, [\d.]+ tokens per step", err)
 
 
 def test_json_holds_the_result_and_every_option_reaches_it(run, model):
@@ -68,7 +68,7 @@ def test_json_holds_the_result_and_every_option_reaches_it(run, model):
     assert (result["text"], result["token_ids"]) == (expected.text, expected.token_ids)
     assert result["finish_reason"] == "length"
     assert result["stats"]["accepted"] > 0
-    assert "guesses accepted" in err
+    assert "draft tokens accepted" in err
     assert "by depth: 100% 100% 100%\n" in err
 
 
@@ -86,7 +86,7 @@ def test_a_prompt_is_the_same_as_argument_file_or_pipe(run, tmp_path):
     assert outputs[0] == outputs[1] == outputs[2]
 
 
-def test_colour_marks_guesses_and_leaves_the_text_alone(run, model):
+def test_colour_marks_draft_tokens_and_leaves_the_text_alone(run, model):
     arguments = ("generate", "Hello", "--max-tokens", 40, "--draft", model, "--gamma", 3)
     coloured = run(*arguments, "--color")[1]
     assert "\x1b[32m" in coloured
@@ -94,11 +94,11 @@ def test_colour_marks_guesses_and_leaves_the_text_alone(run, model):
     assert re.sub(r"\x1b\[\d+m", "", coloured) == run(*arguments)[1]
 
 
-def test_a_model_cannot_command_the_terminal(monkeypatch, capsys, model):
+def test_control_characters_are_escaped_on_a_terminal(monkeypatch, capsys, model):
     result = LLM(model).generate("Hello", max_tokens=1)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     capsys.readouterr()
-    show([Piece("\x1b[2J[bold]a\r\n", 0, "plain", result)], False, [])
+    print_stream([Piece("\x1b[2J[bold]a\r\n", 0, "plain", result)], False, [])
     assert capsys.readouterr().out == "\\x1b[2J[bold]a\n\n"
 
 
@@ -149,7 +149,7 @@ def test_chat_carries_the_conversation_until_it_is_cleared(run, model):
     lines = b"One\n" + b"x" * 300 + b"\nTwo\n/clear\nOne\n/exit\nNever\n"
     status, out, err = run("chat", "--max-tokens", 6, stdin=lines)
     assert (status, out) == (0, f"{one}\n{two}\n{one}\n")
-    assert "The conversation is as it was" in err
+    assert "The conversation is unchanged" in err
 
 
 def test_ctrl_c_ends_an_answer_and_not_the_chat(run, interrupt):

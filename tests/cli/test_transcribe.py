@@ -1,17 +1,17 @@
 import json
+import re
 import sys
 
 import numpy as np
 import pytest
-from speech.sounds import babble, clips, silence, write
+from speech.sounds import babble, clips, silence, spoken, words, write
+from speech.whisper import TINY, load
 
-from foredraft import LLM, cli
+from foredraft import cli
 from foredraft.api.llm import runner_of
-from foredraft.cli.options import Shared
+from foredraft.cli.options import SharedOptions
 from foredraft.core.errors import InputError
 from foredraft.speech.decoder import WhisperDecoder
-
-TINY = "openai/whisper-tiny"
 
 
 @pytest.fixture
@@ -22,19 +22,25 @@ def run(invoke, monkeypatch):
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(TINY)
+    return load()
 
 
 @pytest.fixture
 def loaded(monkeypatch, llm):
-    monkeypatch.setattr(Shared, "load", lambda *arguments, **options: llm)
+    monkeypatch.setattr(SharedOptions, "load", lambda *arguments, **options: llm)
+
+
+def assert_is_the_second_clip(out):
+    assert re.fullmatch(r"[A-Z][a-z -]+\.\n", out)
+    assert words(out) == spoken()[1]
 
 
 def test_the_text_goes_to_stdout_and_the_rest_to_stderr(run, tmp_path):
-    status, out, err = run(write(tmp_path / "a.wav", clips()[1]))
-    assert (status, out) == (0, "He was not an ill-disposed young man.\n")
+    status, out, err = run(write(tmp_path / "a.wav", clips()[1]), "--threads", 1)
+    assert status == 0
+    assert_is_the_second_clip(out)
     assert "Language: en\n" in err
-    assert "tokens a step" in err
+    assert "tokens per step" in err
 
 
 def test_each_format_is_what_the_method_gives(run, loaded, llm, tmp_path):
@@ -56,21 +62,21 @@ def test_each_format_is_what_the_method_gives(run, loaded, llm, tmp_path):
     [(KeyboardInterrupt(), 130, "json"), (InputError("It broke."), 2, "text")],
 )
 def test_an_early_end_keeps_what_was_done(run, loaded, monkeypatch, tmp_path, trouble, code, form):
-    hear = WhisperDecoder.hear
+    decode = WhisperDecoder.decode
 
     def only_once(self, *arguments, **options):
         if self.language:
             raise trouble
-        return hear(self, *arguments, **options)
+        return decode(self, *arguments, **options)
 
-    monkeypatch.setattr(WhisperDecoder, "hear", only_once)
+    monkeypatch.setattr(WhisperDecoder, "decode", only_once)
     path = write(tmp_path / "a.wav", np.concatenate([clips()[1], silence(40), clips()[2]]))
     status, out, _ = run(path, "--format", form)
     assert status == code
     if form == "json":
         assert json.loads(out)["finish_reason"] == "length"
         out = json.loads(out)["text"] + "\n"
-    assert out == "He was not an ill-disposed young man.\n"
+    assert_is_the_second_clip(out)
 
 
 def test_a_terminal_gets_a_bar_and_no_control_codes(run, loaded, llm, monkeypatch, tmp_path):
@@ -93,7 +99,7 @@ def test_silence_prints_nothing_and_says_why(run, loaded, tmp_path):
     [
         (["missing.wav"], "cannot be read"),
         (["cut.wav"], "is truncated"),
-        (["a.wav", "--language", "Elvish"], "knows no language"),
+        (["a.wav", "--language", "Elvish"], "has no language"),
         (["a.wav", "--format", "doc"], "text, srt, vtt, json"),
         (["a.wav", "--json", "--format", "srt"], "Give only one"),
         (["a.wav", "--max-tokens", 0], "max_tokens must be"),

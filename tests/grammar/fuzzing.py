@@ -1,4 +1,4 @@
-"""Random JSON values and schemas, sound and unsound."""
+"""Random JSON values and schemas, valid and invalid."""
 
 from hypothesis import strategies as st
 
@@ -27,7 +27,7 @@ _NAMES = st.sampled_from(["a", "b", "enum", "const", "$ref", 'q"', "é"])
 
 def _keywords(inner):
     named, listed = st.dictionaries(_NAMES, inner, max_size=3), st.lists(inner, max_size=3)
-    sound = {
+    valid = {
         "type": _TYPES | st.lists(_TYPES, max_size=2, unique=True),
         **dict.fromkeys(["properties", "$defs"], named),
         **dict.fromkeys(["items", "additionalProperties", "not"], inner),
@@ -42,9 +42,9 @@ def _keywords(inner):
         "format": st.sampled_from(["date", "uuid", "email", "other"]),
         "$ref": st.sampled_from(["#", "#/$defs/a", "#/properties/b", "#/anyOf/0", "#a", "a.json"]),
     }
-    pairs = st.one_of(*(st.tuples(st.just(key), value) for key, value in sound.items()))
-    unsound = st.tuples(st.sampled_from(list(sound)), values)
-    return st.lists(pairs | unsound, max_size=4).map(dict)
+    pairs = st.one_of(*(st.tuples(st.just(key), value) for key, value in valid.items()))
+    invalid = st.tuples(st.sampled_from(list(valid)), values)
+    return st.lists(pairs | invalid, max_size=4).map(dict)
 
 
 schemas = st.recursive(_keywords(st.booleans()), _keywords, max_leaves=5)

@@ -16,7 +16,7 @@ from foredraft.grammar import compiler, constraints
 from foredraft.grammar.channel import Channel
 
 WORDS = {"type": "string", "minLength": 60, "maxLength": 60}
-SMALL = compiler.Limits(60, 64 << 20)  # Only memory ends a worker, and soon.
+SMALL = compiler.WorkerLimits(60, 64 << 20)  # Only memory ends a worker, and soon.
 
 
 @pytest.fixture
@@ -40,16 +40,18 @@ def compilations(monkeypatch):
 
 
 @pytest.mark.parametrize("schema", [CHAINED, CRASHING, GREEDY], ids=["chained", "crash", "greedy"])
-def test_a_schema_that_ends_llguidance_is_refused(llm, schema):
+def test_a_schema_that_crashes_llguidance_is_refused(llm, schema):
     with pytest.raises(ForedraftError, match="too complex") as refusal:
         llm.stream([1], response_format=schema)
     assert refusal.value.option == "response_format"
     assert llm.generate([1], response_format={"const": [1]}).text == "[1]"
 
 
-@pytest.mark.parametrize("limits", [SMALL, compiler.Limits(0.05, 1 << 40)], ids=["memory", "time"])
+@pytest.mark.parametrize(
+    "limits", [SMALL, compiler.WorkerLimits(0.05, 1 << 40)], ids=["memory", "time"]
+)
 @pytest.mark.parametrize("method", [{"draft": "none"}, {"draft": "self:int8", "gamma": 7}])
-def test_a_grammar_that_passes_a_limit_late_fails_at_the_same_token(
+def test_a_grammar_that_exceeds_a_limit_late_fails_at_the_same_token(
     llm, monkeypatch, limits, method
 ):
     monkeypatch.setattr(constraints, "MATCHING", limits)
@@ -71,7 +73,7 @@ def test_a_schema_is_compiled_once_for_all_who_ask(own, compilations):
     until(lambda: len(started()) == 2)  # The tokenizer's, and the compiled grammar's.
 
 
-def test_a_refusal_is_remembered_but_a_crash_only_for_a_while(own, compilations, monkeypatch):
+def test_a_compile_error_is_cached_but_a_crash_only_for_a_while(own, compilations, monkeypatch):
     def refused_twice():
         for schema in 2 * [CRASHING, {"type": "sandwich"}]:
             with pytest.raises(ForedraftError, match=r"too complex|sandwich"):
@@ -83,7 +85,7 @@ def test_a_refusal_is_remembered_but_a_crash_only_for_a_while(own, compilations,
     assert refused_twice() == 4
 
 
-def test_only_the_latest_grammars_are_kept(own, compilations, monkeypatch):
+def test_only_the_latest_grammars_are_cached(own, compilations, monkeypatch):
     llm, started = own
     monkeypatch.setattr(compiler, "_KEPT_GRAMMARS", 2)
     for value in (1, 2, 1, 3, 1, 2):

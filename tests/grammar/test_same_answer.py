@@ -13,7 +13,7 @@ from foredraft.api.llm import runner_of
 from foredraft.core.pausing import NotReadyError
 from foredraft.grammar import constraints
 from foredraft.grammar.channel import Channel
-from foredraft.grammar.compiler import Limits
+from foredraft.grammar.compiler import WorkerLimits
 from foredraft.grammar.constraints import Grammar
 from foredraft.grammar.schemas import compact_json
 from foredraft.options.checks import checked
@@ -69,7 +69,7 @@ def test_the_answer_needs_no_matcher_for_drafts(llm, monkeypatch):
     options = {"response_format": {"type": "string", "pattern": "^([a-z]{1,40} ?){1,60}$"}}
     options |= {"max_tokens": 60, "logit_bias": LETTERS}
     plain = outcome(llm, draft="none", **options)
-    monkeypatch.setattr(constraints, "DRAFTING", Limits(1e-6, 0))
+    monkeypatch.setattr(constraints, "DRAFTING", WorkerLimits(1e-6, 0))
     assert outcome(llm, draft="self:int8", gamma=4, **options) == plain
 
 
@@ -114,7 +114,9 @@ def test_beams_that_parted_long_ago_need_one_mask_each_a_step(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("rule", ["rejection", "lenient"])
-def test_a_seed_holds_where_the_drafts_bear_on_the_tokens_and_nobody_waits(llm, monkeypatch, rule):
+def test_a_seed_holds_when_drafts_affect_the_tokens_and_a_step_does_not_wait(
+    llm, monkeypatch, rule
+):
     options = {"response_format": {"type": "string", "pattern": "^[a-z]{30}$"}, "verify": rule}
     options |= {"draft": "self:int4", "gamma": 4, "seed": 3, "temperature": 1}
     expected = llm.generate([1], **options).token_ids

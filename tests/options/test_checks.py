@@ -77,9 +77,9 @@ def test_sampling_follows_the_generation_config(llm, configured):
 
 
 def test_there_is_no_implicit_top_k(llm, configured):
-    said = tokens(configured(do_sample=True), seed=1)
-    assert said == tokens(llm, seed=1, temperature=1, top_k=0)
-    assert said != tokens(llm, seed=1, temperature=1, top_k=50)
+    generated = tokens(configured(do_sample=True), seed=1)
+    assert generated == tokens(llm, seed=1, temperature=1, top_k=0)
+    assert generated != tokens(llm, seed=1, temperature=1, top_k=50)
 
 
 def test_without_do_sample_only_a_temperature_turns_sampling_on(llm, configured):
@@ -88,7 +88,7 @@ def test_without_do_sample_only_a_temperature_turns_sampling_on(llm, configured)
     assert tokens(greedy, temperature=3, seed=1) == tokens(llm, temperature=3, top_k=5, seed=1)
 
 
-def test_a_filter_that_greedy_decoding_ignores_is_pointed_out_once(configured, caplog):
+def test_a_filter_that_greedy_decoding_ignores_is_warned_about_once(configured, caplog):
     greedy = configured(top_k=5)
     expected = tokens(greedy, top_p=0.9, temperature=0)
     assert tokens(greedy) == expected
@@ -100,19 +100,24 @@ def test_a_filter_that_greedy_decoding_ignores_is_pointed_out_once(configured, c
 
 
 def test_any_end_token_of_the_generation_config_ends_the_answer(llm, configured):
-    said = tokens(llm)
-    result = configured(eos_token_id=[said[9], said[5]]).generate(
+    generated = tokens(llm)
+    result = configured(eos_token_id=[generated[9], generated[5]]).generate(
         "Hello", draft="self:int8", gamma=8
     )
-    assert (result.token_ids, result.finish_reason) == (said[: said.index(said[5]) + 1], "stop")
+    assert (result.token_ids, result.finish_reason) == (
+        generated[: generated.index(generated[5]) + 1],
+        "stop",
+    )
 
 
 def test_the_model_config_supplies_a_missing_end_token(checkpoint, llm, tmp_path):
-    said = tokens(llm)[:3]
-    folder = shutil.copytree(checkpoint("llama", chat=True, eos_token_id=said[-1]), tmp_path / "m")
+    generated = tokens(llm)[:3]
+    folder = shutil.copytree(
+        checkpoint("llama", chat=True, eos_token_id=generated[-1]), tmp_path / "m"
+    )
     (folder / "generation_config.json").write_text("{}")
     result = LLM(folder, threads=1).generate("Hello")
-    assert (result.token_ids, result.finish_reason) == (said, "stop")
+    assert (result.token_ids, result.finish_reason) == (generated, "stop")
 
 
 def test_stop_strings_of_the_generation_config_hold_until_overridden(llm, configured):
@@ -123,7 +128,7 @@ def test_stop_strings_of_the_generation_config_hold_until_overridden(llm, config
     assert tokens(stopping, stop=[]) == tokens(llm)
 
 
-def test_settings_that_are_not_applied_are_pointed_out(configured, caplog):
+def test_settings_that_are_not_applied_are_warned_about(configured, caplog):
     configured(num_beams=1, typical_p=0.5)
     assert "typical_p" in caplog.text
     assert "num_beams" not in caplog.text

@@ -5,7 +5,7 @@ from server.hosting import hosted
 
 from foredraft import LLM
 from foredraft.runtimes.native.model import NativeModel
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
 
 
 @pytest.fixture(scope="session")
@@ -21,22 +21,22 @@ def oracle(endless):
 
 @pytest.fixture(scope="session")
 def host(endless):
-    """A fixed gamma makes it guess, although so small a model gains nothing by it."""
+    """A fixed gamma makes it draft, although so small a model gains nothing by it."""
     with hosted(
-        Served("tiny", LLM(endless, draft=["lookup", "recycle"], gamma=3, threads=1))
+        ServedModel("tiny", LLM(endless, draft=["lookup", "recycle"], gamma=3, threads=1))
     ) as it:
         yield it
 
 
 @pytest.fixture
-def brake(monkeypatch):
+def pass_allowed(monkeypatch):
     """Every pass waits while this event is clear."""
     released, forward = threading.Event(), NativeModel.forward
 
-    def braked(*args, **options):
+    def waiting(*args, **options):
         released.wait(30)
         return forward(*args, **options)
 
-    monkeypatch.setattr(NativeModel, "forward", braked)
+    monkeypatch.setattr(NativeModel, "forward", waiting)
     yield released
     released.set()

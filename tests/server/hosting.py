@@ -13,8 +13,9 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from foredraft.server.app import Policy, Service
-from foredraft.server.local import Server, bound
+from foredraft.server.app import Service
+from foredraft.server.config import ServerConfig
+from foredraft.server.local import Server, bind
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -34,6 +35,12 @@ class Host:
         return self.client.chat.completions.create(
             **{"model": "tiny", "messages": messages, "max_tokens": 24, **fields}
         )
+
+    def stream(self, **fields):
+        """A chat stream of plain dicts. The client's typed chunks cost more than the model does."""
+        body = {"model": "tiny", "messages": HELLO, "stream": True, **fields}
+        kind = {"cast_to": object, "stream": True, "stream_cls": openai.Stream[object]}
+        return self.client.post("/chat/completions", body=body, **kind)
 
     def complete(self, prompt="Hello", **fields):
         return self.client.completions.create(
@@ -65,11 +72,11 @@ class Host:
         )
 
 
-def until(holds, seconds=30):
+def until(holds, seconds=30, interval=0.02):
     deadline = time.monotonic() + seconds
     while not (found := holds()):
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(interval)
     return found
 
 
@@ -82,12 +89,17 @@ def text_of(chunks, index=0):
     return "".join(choice.delta.content or "" for choice in choices)
 
 
+def streamed_text(chunks):
+    """Of `Host.stream`."""
+    return "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
+
+
 @contextmanager
-def hosted(*models, **policy):
-    app = Service(models, Policy(**policy)).app()
+def hosted(*models, **config):
+    app = Service(models, ServerConfig(**config)).app()
     server = Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
-    with bound("127.0.0.1", 0) as listener:
-        host = Host(listener.getsockname()[1], policy.get("api_key"))
+    with bind("127.0.0.1", 0) as listener:
+        host = Host(listener.getsockname()[1], config.get("api_key"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         until(lambda: server.started)

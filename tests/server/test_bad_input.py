@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from server.hosting import HELLO
 
 from foredraft.server import limits
-from foredraft.server.shapes import Chat, Completion
+from foredraft.server.protocol import ChatCompletionRequest, CompletionRequest
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -25,7 +25,7 @@ def formatted(schema):
     return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
 
 
-def said(content, role="user"):
+def message_of(content, role="user"):
     return {"messages": [{"role": role, "content": content}]}
 
 
@@ -36,15 +36,15 @@ def said(content, role="user"):
         ({"messages": []}, "messages"),
         ({"messages": "Hello"}, "messages"),
         ({"messages": ["Hello"]}, "messages[0]"),
-        (said(7), "messages[0].content"),
-        (said(None), "messages[0].content"),
-        (said("a\ud800"), "messages[0].content"),
-        (said("a", role="king"), "messages[0].role"),
-        (said([IMAGE]), "messages[0].content[0].type"),
-        (said("long " * 200_000), "messages"),
+        (message_of(7), "messages[0].content"),
+        (message_of(None), "messages[0].content"),
+        (message_of("a\ud800"), "messages[0].content"),
+        (message_of("a", role="king"), "messages[0].role"),
+        (message_of([IMAGE]), "messages[0].content[0].type"),
+        (message_of("long " * 200_000), "messages"),
         ({"model": 3}, "model"),
         ({"n": 0}, "n"),
-        ({"n": limits.ANSWERS + 1}, "n"),
+        ({"n": limits.SEQUENCES + 1}, "n"),
         ({"n": True}, "n"),
         ({"stream": "yes"}, "stream"),
         ({"temperature": float("nan")}, "temperature"),
@@ -106,7 +106,7 @@ def test_a_bad_chat_gets_a_400_that_names_the_field(host, fields, param):
         ({"suffix": "end"}, "suffix"),
     ],
 )
-def test_so_does_a_bad_completion(host, fields, param):
+def test_a_bad_completion_gets_a_400_that_names_the_field(host, fields, param):
     status, body, _ = host.send("POST", COMPLETE, {"prompt": "a", "max_tokens": 1, **fields})
     assert (status, body["error"]["param"]) == (400, param)
 
@@ -130,7 +130,7 @@ def test_a_body_that_is_no_json_object_gets_a_400(host, body):
     assert answer["error"]["message"].startswith("The body")
 
 
-def test_what_asks_for_nothing_is_let_through(host):
+def test_ignored_fields_and_no_op_values_are_accepted(host):
     idle = {"user": "u", "store": False, "modalities": ["text"], "audio": None, "tools": []}
     reply = host.chat(**idle, stop=[], logit_bias={}, response_format={"type": "text"})
     assert reply.choices == host.chat().choices
@@ -165,13 +165,16 @@ JSON = st.recursive(
 
 
 @pytest.mark.parametrize(
-    ("path", "shape", "sound"),
-    [(CHAT, Chat, {"messages": HELLO}), (COMPLETE, Completion, {"prompt": "a"})],
+    ("path", "model", "valid"),
+    [
+        (CHAT, ChatCompletionRequest, {"messages": HELLO}),
+        (COMPLETE, CompletionRequest, {"prompt": "a"}),
+    ],
 )
 @settings(max_examples=200)
 @given(data=st.data())
-def test_no_value_of_any_field_is_the_servers_fault(host, path, shape, sound, data):
-    names = sorted(set(shape.model_fields) - {"max_completion_tokens"})
+def test_no_value_of_any_field_gives_a_500(host, path, model, valid, data):
+    names = sorted(set(model.model_fields) - {"max_completion_tokens"})
     fields = {data.draw(st.sampled_from(names)): data.draw(JSON)}
-    status, body, _ = host.send("POST", path, {**sound, **fields, "max_completion_tokens": 2})
+    status, body, _ = host.send("POST", path, {**valid, **fields, "max_completion_tokens": 2})
     assert status == 200 or (status in (400, 404) and body["error"]["param"])

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import openai
 import pytest
-from server.hosting import HELLO, command, hosted, text_of
+from server.hosting import HELLO, command, hosted, streamed_text
 from speech.sounds import babble, write
 from typer.testing import CliRunner
 
 from foredraft import LLM, ForedraftError, cli
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
 
 SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
 
@@ -34,9 +34,9 @@ def test_it_serves_two_models_logs_no_prompt_and_drains_on_sigterm(
         with pytest.raises(openai.BadRequestError):
             host.complete("A private matter.", stop=[""])
 
-        running, waiting = (host.chat(max_tokens=1500, stream=True) for _ in range(2))
+        running, waiting = (host.stream(max_tokens=1500) for _ in range(2))
         process.terminate()
-        texts = text_of(running), text_of(waiting)
+        texts = streamed_text(running), streamed_text(waiting)
         assert process.wait(30) == 0
     assert texts == (oracle.chat(HELLO, max_tokens=1500).text,) * 2
     assert "private" not in log.read_text()
@@ -46,7 +46,7 @@ def test_it_serves_two_models_logs_no_prompt_and_drains_on_sigterm(
 @pytest.mark.parametrize("shared", [False, True])
 def test_one_requests_text_drafts_for_another_only_if_the_operator_says_so(endless, shared):
     llm = LLM(endless, draft=["lookup", "recycle"], gamma=4, threads=1, share_drafts=shared)
-    with hosted(Served("tiny", llm)) as host:
+    with hosted(ServedModel("tiny", llm)) as host:
         first, second = (host.chat(extra_body={"trace": True}).choices[0].trace for _ in range(2))
     assert (second["stats"]["accepted"] > first["stats"]["accepted"]) == shared
 

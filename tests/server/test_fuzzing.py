@@ -14,17 +14,21 @@ from server.test_tools import TAGGED, tokenizer_of
 
 from foredraft import LLM, Piece
 from foredraft.engine.detokenizer import Detokenizer
-from foredraft.server.call_format import CallFormat
-from foredraft.server.call_guard import CallGuard
-from foredraft.server.call_reader import CallReader
-from foredraft.server.call_syntax import CallSyntax
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
+from foredraft.server.tools.formats import ToolCallFormat
+from foredraft.server.tools.parser import ToolCallParser
+from foredraft.server.tools.stop_guard import ToolCallStopGuard
+from foredraft.server.tools.syntax import ToolCallSyntax
 
-FORMS = st.sampled_from(
-    [CallFormat(), CallFormat("", None, "", "parameters"), CallFormat("[CALLS][", ", ", "]")]
+FORMATS = st.sampled_from(
+    [
+        ToolCallFormat(),
+        ToolCallFormat("", None, "", "parameters"),
+        ToolCallFormat("[CALLS][", ", ", "]"),
+    ]
 )
 ODD = st.sampled_from(["\ud800", "<|end|>", "", " ", 1e400, float("nan"), [[]], [None], {"": {}}])
-SCRAPS = [
+FRAGMENTS = [
     *(
         "<tool_call>",
         "</tool_call>",
@@ -58,7 +62,7 @@ SCRAPS = [
 def served(tmp_path_factory):
     folder = tiny.save(tmp_path_factory.mktemp("fuzzed"), max_position_embeddings=1024)
     tokenizer_of(TAGGED).save_pretrained(folder)
-    with hosted(Served("tiny", LLM(folder, threads=1), {"max_tokens": 40})) as host:
+    with hosted(ServedModel("tiny", LLM(folder, threads=1), {"max_tokens": 40})) as host:
         yield host
 
 
@@ -105,39 +109,41 @@ def test_a_tool_with_any_schema_is_offered_or_named(served, schema, strict, choi
     assert "choices" in reply or "fuzzed" in reply["error"]["message"]
 
 
-def read(form, texts):
-    reader = CallReader(form, {"f"})
-    said = "".join(reader.add(Piece(text, -1, "plain")) for text in texts)
-    rest, calls = reader.finish()
-    return said + rest, [json.loads(call["function"]["arguments"].encode()) for call in calls]
+def read(call_format, texts):
+    parser = ToolCallParser(call_format, {"f"})
+    content = "".join(parser.add(Piece(text, -1, "plain")) for text in texts)
+    rest, calls = parser.finish()
+    return content + rest, [json.loads(call["function"]["arguments"].encode()) for call in calls]
 
 
-@given(FORMS, st.lists(st.sampled_from(SCRAPS), max_size=12))
-def test_any_answer_is_read_alike_however_its_tokens_fall(form, texts):
-    content, calls = found = read(form, texts)
-    assert found == read(form, "".join(texts))
+@given(FORMATS, st.lists(st.sampled_from(FRAGMENTS), max_size=12))
+def test_any_answer_is_parsed_the_same_however_it_is_tokenized(call_format, texts):
+    content, calls = found = read(call_format, texts)
+    assert found == read(call_format, "".join(texts))
     assert calls or content == "".join(texts)
 
 
-@given(FORMS, st.dictionaries(st.text(max_size=3), values, max_size=3), st.data())
-def test_a_call_that_is_cut_anywhere_is_whole_or_stays_text(form, arguments, data):
-    text = form.written([{"function": {"name": "f", "arguments": arguments}}])
-    whole = len(text) - len(form.closing)
+@given(FORMATS, st.dictionaries(st.text(max_size=3), values, max_size=3), st.data())
+def test_a_call_that_is_cut_anywhere_is_whole_or_stays_text(call_format, arguments, data):
+    text = call_format.render([{"function": {"name": "f", "arguments": arguments}}])
+    whole = len(text) - len(call_format.closing)
     end = data.draw(st.integers(0, len(text)) | st.integers(whole, len(text)))
-    assert read(form, text[:end]) == (("", [arguments]) if end >= whole else (text[:end], []))
+    assert read(call_format, text[:end]) == (
+        ("", [arguments]) if end >= whole else (text[:end], [])
+    )
 
 
-@given(FORMS, st.dictionaries(st.text(max_size=3), values, max_size=3), st.booleans(), st.data())
-def test_no_stop_string_cuts_a_call(form, arguments, forced, data):
-    text = form.written([{"function": {"name": "f", "arguments": arguments}}])
+@given(FORMATS, st.dictionaries(st.text(max_size=3), values, max_size=3), st.booleans(), st.data())
+def test_no_stop_string_cuts_a_call(call_format, arguments, forced, data):
+    text = call_format.render([{"function": {"name": "f", "arguments": arguments}}])
     start = data.draw(st.integers(0, len(text) - 1))
     stop = text[start : start + data.draw(st.integers(1, 5))]
-    guard = CallGuard(CallSyntax(form, {"f"}), forced)
-    transcript = Detokenizer(lambda tokens: "".join(map(chr, tokens)), [stop], guard=guard)
-    pieces = [transcript.add(ord(char)) for char in text if not transcript.stopped]
-    assert read(form, [*pieces, transcript.finish()]) == ("", [arguments])
+    guard = ToolCallStopGuard(ToolCallSyntax(call_format, {"f"}), forced)
+    detokenizer = Detokenizer(lambda tokens: "".join(map(chr, tokens)), [stop], guard=guard)
+    pieces = [detokenizer.add(ord(char)) for char in text if not detokenizer.stopped]
+    assert read(call_format, [*pieces, detokenizer.finish()]) == ("", [arguments])
 
 
 def test_a_long_run_of_white_space_is_read_without_backtracking():
     for text in ("<tool_call>" + "\n" * 5000 + "a", "\n" * 5000 + "a"):
-        assert read(CallFormat(), text) == (text, [])
+        assert read(ToolCallFormat(), text) == (text, [])

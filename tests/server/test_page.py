@@ -8,7 +8,7 @@ from server.hosting import hosted, until
 
 from foredraft import LLM
 from foredraft.engine.detokenizer import Detokenizer
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
@@ -49,7 +49,7 @@ def test_a_chat_is_coloured_timed_and_compared_with_plain_decoding(page, host, o
     page.goto(host.url)
     ask(page, "Hello", limit=300)
     page.get_by_role("button", name="Compare with plain decoding").click()
-    expect(page.locator(".verdict")).to_contain_text("The same tokens, at ")
+    expect(page.locator(".comparison")).to_contain_text("The same tokens, at ")
     fast, plain = page.locator(".answer").all()
     wanted = oracle.generate("Hello", max_tokens=300).text
     for answer in (fast, plain):
@@ -63,7 +63,7 @@ def test_a_chat_is_coloured_timed_and_compared_with_plain_decoding(page, host, o
     page.get_by_label("Temperature").fill("1")
     ask(page, "More")
     page.get_by_role("button", name="Compare with plain decoding").click()
-    expect(page.locator(".verdict").nth(1)).to_contain_text("The same tokens")
+    expect(page.locator(".comparison").nth(1)).to_contain_text("The same tokens")
     contents = [message["content"] for message in fetched[-1].post_data_json["messages"]]
     assert contents == ["Hello", wanted, "More"]
     assert all(request.url.startswith(host.url) for request in fetched)
@@ -71,7 +71,7 @@ def test_a_chat_is_coloured_timed_and_compared_with_plain_decoding(page, host, o
 
 def test_the_text_of_the_user_the_model_and_the_operator_stays_text(page, endless, monkeypatch):
     monkeypatch.setattr(Detokenizer, "add", lambda *_: MARKUP)
-    with hosted(Served(MARKUP, LLM(endless, threads=1))) as host:
+    with hosted(ServedModel(MARKUP, LLM(endless, threads=1))) as host:
         page.goto(host.url)
         ask(page, MARKUP, limit=2)
         expect(page.locator(".text")).to_have_text(MARKUP * 2)
@@ -92,7 +92,7 @@ def test_speed_is_live_and_stop_ends_the_answer(page, host, monkeypatch):
 
 
 def test_the_page_asks_for_the_key_and_keeps_a_refused_message(page, checkpoint):
-    with hosted(Served("gpt2", LLM(checkpoint("gpt2"), threads=1)), api_key="sesame") as host:
+    with hosted(ServedModel("gpt2", LLM(checkpoint("gpt2"), threads=1)), api_key="sesame") as host:
         page.goto(host.url)
         page.get_by_label("API key").fill("sesame")
         page.get_by_role("button", name="Unlock").click()

@@ -14,9 +14,9 @@ from server.hosting import HELLO, hosted, ids
 
 from foredraft import LLM, Piece
 from foredraft.hub.tokenizer import Tokenizer
-from foredraft.server.call_format import CallFormat, learned
-from foredraft.server.call_reader import CallReader
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
+from foredraft.server.tools.formats import ToolCallFormat, infer_format
+from foredraft.server.tools.parser import ToolCallParser
 
 
 def template(calls):
@@ -33,8 +33,8 @@ def call(key):
 
 EACH = "{% for c in m.tool_calls %}"
 TAGGED = template(f"{EACH}<tool_call>\n{call('arguments')}\n</tool_call>{{% endfor %}}")
-# The ways of Qwen, with tags that are text or tokens, of Mistral and of Llama; and a template that
-# names the tag but cannot write a call. Each comes with its markers, and whether they are special.
+# The formats of Qwen, with tags that are text or tokens, of Mistral and of Llama; and a template
+# that names the tag but cannot write a call. Each has its markers, and whether they are special.
 STYLES = {
     "tags": (TAGGED, [], False),
     "tag tokens": (TAGGED, ["<tool_call>", "</tool_call>"], False),
@@ -74,27 +74,27 @@ def served(request, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("tools"), tokenizer_of(*STYLES[request.param])
     tiny.save(folder, vocab_size=len(tokenizer), max_position_embeddings=1024)
     tokenizer.save_pretrained(folder)
-    model = Served("tiny", LLM(folder, threads=1))
+    model = ServedModel("tiny", LLM(folder, threads=1))
     with hosted(model) as host:
         yield host, model
 
 
 @contextmanager
-def leaning(model, text):
-    """The model writes this and ends, as far as a grammar lets it."""
-    encoder, conversation = model.runner.prompts, model.runner.prompts.conversation
+def biased_towards(model, text):
+    """Biases the model to generate this text and stop, as far as a grammar allows."""
+    prompts, conversation = model.runner.prompts, model.runner.prompts.conversation
     wanted = [*model.tokenizer.encode(text, 999, add_special_tokens=False), tiny.END]
 
     def scripted(*args):
         prompt = conversation(*args)
 
-        def lean(scores, text):
+        def bias(scores, text):
             scores[wanted[min(len(text) - len(prompt.tokens), len(wanted) - 1)]] += 1000
 
-        return replace(prompt, constraints=[lean])
+        return replace(prompt, constraints=[bias])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoder, "conversation", scripted)
+        patch.setattr(prompts, "conversation", scripted)
         yield
 
 
@@ -121,30 +121,30 @@ def test_required_calls_any_of_the_tools_and_streams_the_same(served):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_auto_lets_the_model_speak_or_call(served, strict):
+def test_auto_lets_the_model_answer_or_call(served, strict):
     host, model = served
-    form = model.call_format
+    call_format = model.call_format
     fields = {
         **ASKED,
         "tools": [{**WEATHER, "function": {**WEATHER["function"], "strict": strict}}],
     }
-    with leaning(model, "No need <for> {that}."):
+    with biased_towards(model, "No need <for> {that}."):
         (choice,) = host.chat(**fields).choices
     assert (choice.message.content, choice.finish_reason) == ("No need <for> {that}.", "stop")
-    preface, count = ("Let me see.", 2) if form.trigger else (None, 1)
-    with leaning(model, (preface or "") + form.written(CALLS * count)):
+    preface, count = ("Let me see.", 2) if call_format.trigger else (None, 1)
+    with biased_towards(model, (preface or "") + call_format.render(CALLS * count)):
         (choice,) = host.chat(**fields).choices
     assert (choice.message.content, called(choice)) == (preface, [("weather", ARGUMENTS)] * count)
     assert len({each.id for each in choice.message.tool_calls}) == count
 
-    with leaning(model, form.written(CALLS).replace("2", "7")):
+    with biased_towards(model, call_format.render(CALLS).replace("2", "7")):
         ((_, arguments),) = called(host.chat(**fields).choices[0])
     assert (arguments["days"] != 7) == strict
 
 
 def test_parallel_calls_can_be_turned_off(served):
     host, model = served
-    with leaning(model, model.call_format.written(CALLS * 2)):
+    with biased_towards(model, model.call_format.render(CALLS * 2)):
         assert len(called(host.chat(parallel_tool_calls=False, **ASKED).choices[0])) == 1
 
 
@@ -156,22 +156,22 @@ def test_a_response_format_holds_for_an_answer_that_is_no_call(served):
         with pytest.raises(openai.BadRequestError, match="cannot be told"):
             host.chat(**fields)
         return
-    with leaning(model, "{ nonsense"):
+    with biased_towards(model, "{ nonsense"):
         assert host.chat(**fields).choices[0].message.content == '{"a":1}'
-    with leaning(model, model.call_format.written(CALLS)):
+    with biased_towards(model, model.call_format.render(CALLS)):
         assert called(host.chat(**fields).choices[0]) == [("weather", ARGUMENTS)]
 
 
 def test_a_call_and_its_result_reach_the_next_prompt(served):
     host, model = served
-    with leaning(model, written := model.call_format.written(CALLS)):
+    with biased_towards(model, render := model.call_format.render(CALLS)):
         message = host.chat(**ASKED).choices[0].message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}
     extra = {"extra_body": {"trace": True}}
     (choice,) = host.chat([*HELLO, message, result], tools=ASKED["tools"], **extra).choices
     opening = model.tokenizer.render(HELLO, ASKED["tools"])
     assert "weather" in opening
-    prompt = f"{opening}{written}<|end|><tool>Rain<|end|><assistant>"
+    prompt = f"{opening}{render}<|end|><tool>Rain<|end|><assistant>"
     assert ids(choice) == ids(host.complete(prompt, **extra).choices[0])
 
 
@@ -183,7 +183,7 @@ def test_none_offers_no_tools_and_a_cut_call_stays_text(served):
     assert '{"name": "weather"' in choice.message.content
 
 
-def test_unsound_tools_are_refused(served):
+def test_invalid_tools_are_refused(served):
     broken = {"type": "function", "function": {"name": "f", "parameters": {"type": "sandwich"}}}
     for fields, param in [
         ({"tools": [WEATHER, WEATHER]}, "tools"),
@@ -201,7 +201,7 @@ def test_unsound_tools_are_refused(served):
 @pytest.mark.parametrize("choice", ["auto", NAMED], ids=["auto", "forced"])
 def test_a_stop_string_cuts_no_call(served, stop, choice):
     host, model = served
-    with leaning(model, model.call_format.written(CALLS)):
+    with biased_towards(model, model.call_format.render(CALLS)):
         (found,) = host.chat(stop=stop, tool_choice=choice, **ASKED).choices
     assert (found.message.content, called(found)) == (None, [("weather", ARGUMENTS)])
     assert found.finish_reason == "tool_calls"
@@ -209,18 +209,18 @@ def test_a_stop_string_cuts_no_call(served, stop, choice):
 
 def test_a_stop_string_still_ends_the_text_around_calls(served):
     host, model = served
-    with leaning(model, "No need. Really."):
+    with biased_towards(model, "No need. Really."):
         assert host.chat(stop=".", **ASKED).choices[0].message.content == "No need"
-    with leaning(model, '{"city": "Oslo", "days": 1}'):
+    with biased_towards(model, '{"city": "Oslo", "days": 1}'):
         assert host.chat(stop=",", **ASKED).choices[0].message.content == '{"city": "Oslo"'
-    with leaning(model, model.call_format.written(CALLS) + "\nResult: rain"):
+    with biased_towards(model, model.call_format.render(CALLS) + "\nResult: rain"):
         (found,) = host.chat(stop="\nResult", **ASKED).choices
     assert (found.message.content, called(found)) == (None, [("weather", ARGUMENTS)])
 
 
 def test_a_call_cut_inside_its_closing_tag_leaves_no_content(served):
     host, model = served
-    with leaning(model, model.call_format.written(CALLS)):
+    with biased_towards(model, model.call_format.render(CALLS)):
         length = host.chat(**ASKED).usage.completion_tokens
         cut = len(model.tokenizer.encode(model.call_format.closing, 99, add_special_tokens=False))
         (found,) = host.chat(**{**ASKED, "max_tokens": length - 1 - (cut + 1) // 2}).choices
@@ -230,14 +230,14 @@ def test_a_call_cut_inside_its_closing_tag_leaves_no_content(served):
 @pytest.mark.parametrize("arguments", ['{"city": ', "[]", "NaN", '"\\ud800"', "[" * 99])
 def test_an_earlier_call_with_malformed_arguments_is_shown_as_it_was(served, arguments):
     earlier = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
-    mended = {
+    repaired = {
         **earlier,
         "function": {"name": "f", "arguments": json.dumps({"malformed_arguments": arguments})},
     }
     result = {"role": "tool", "tool_call_id": "1", "content": "That is no JSON."}
     found, expected = (
         served[0].chat([*HELLO, {"role": "assistant", "tool_calls": [each]}, result]).choices
-        for each in (earlier, mended)
+        for each in (earlier, repaired)
     )
     assert found == expected
 
@@ -253,7 +253,7 @@ def test_a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced(served):
     huge = {"type": "number", "maximum": 3.4e38, "minimum": 0}
     tools = [tool_of("login", code=code, secret=secret), tool_of("scale", by=huge)]
     fields = {**ASKED, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    with leaning(served[1], served[1].call_format.opening + '{"name": "login'):
+    with biased_towards(served[1], served[1].call_format.opening + '{"name": "login'):
         ((_, arguments),) = called(served[0].chat(**fields).choices[0])
     assert re.fullmatch(code["pattern"], arguments["code"])
     assert len(arguments["secret"]) <= 4
@@ -277,7 +277,9 @@ def test_a_refusal_names_the_tool_and_quotes_no_grammar(served, tool, cause):
     fields = {**ASKED, "tools": [WEATHER, tool], "tool_choice": "required"}
     arguments = served[1].call_format.key + '": {"a": "' + "a" * 300
     with (
-        leaning(served[1], served[1].call_format.opening + '{"name": "culprit", "' + arguments),
+        biased_towards(
+            served[1], served[1].call_format.opening + '{"name": "culprit", "' + arguments
+        ),
         pytest.raises(openai.BadRequestError, match=cause) as refusal,
     ):
         served[0].chat(**fields)
@@ -288,24 +290,26 @@ def test_a_refusal_names_the_tool_and_quotes_no_grammar(served, tool, cause):
 
 def test_a_template_that_shows_no_format_allows_only_forced_calls(tmp_path):
     tokenizer_of(template("")).save_pretrained(tiny.save(tmp_path))
-    with hosted(Served("tiny", LLM(tmp_path, threads=1))) as host:
+    with hosted(ServedModel("tiny", LLM(tmp_path, threads=1))) as host:
         assert called(host.chat(tool_choice=NAMED, **ASKED).choices[0])
         with pytest.raises(openai.BadRequestError, match="does not show"):
             host.chat(**ASKED)
 
 
-def test_calls_that_are_not_json_are_not_guessed_at():
+def test_no_format_is_inferred_for_calls_that_are_not_json():
     text = template(EACH + "<function={{ c.function.name }}>{% endfor %}")
-    assert learned(Tokenizer(tokenizer_of(text), "xml")) is None
-    assert learned(Tokenizer(tokenizer_of(template("{{ raise_exception(1) }}")), "odd")) is None
+    assert infer_format(Tokenizer(tokenizer_of(text), "xml")) is None
+    assert (
+        infer_format(Tokenizer(tokenizer_of(template("{{ raise_exception(1) }}")), "odd")) is None
+    )
 
 
 @given(
     st.lists(st.sampled_from(["<tool_call>", "<tool", "_call>", "{", "}", " ", "\n", "a", "[]"]))
 )
-def test_text_without_a_sound_call_comes_through_whole(texts):
-    for form in (CallFormat(), CallFormat("", None, "")):
-        reader = CallReader(form, {"f"})
-        said = "".join(reader.add(Piece(text, 0, "plain")) for text in texts)
-        rest, calls = reader.finish()
-        assert (said + rest, calls) == ("".join(texts), [])
+def test_text_without_a_valid_call_comes_through_whole(texts):
+    for call_format in (ToolCallFormat(), ToolCallFormat("", None, "")):
+        parser = ToolCallParser(call_format, {"f"})
+        content = "".join(parser.add(Piece(text, 0, "plain")) for text in texts)
+        rest, calls = parser.finish()
+        assert (content + rest, calls) == ("".join(texts), [])

@@ -56,6 +56,6 @@ def test_resampling_keeps_length_and_phase(rate):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_doubtful_array_is_refused(audio, rate, message):
+def test_an_ambiguous_or_invalid_array_is_refused(audio, rate, message):
     with pytest.raises(InputError, match=message):
         AudioArray(audio, rate)

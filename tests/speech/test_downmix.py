@@ -20,7 +20,7 @@ def test_an_inverted_channel_cancels_nothing(gains):
     np.testing.assert_allclose(mono(AudioArray(channels)), expected, atol=1e-6)
 
 
-def test_a_file_with_an_inverted_channel_sounds_like_the_sound_one(tmp_path):
+def test_a_file_with_an_inverted_channel_matches_the_correct_one(tmp_path):
     pcm = [(32767 * np.stack([VOICE, sign * VOICE], 1)).astype("<i2") for sign in (-1, 1)]
     inverted, sound = (
         mono(AudioFile(write_pcm(tmp_path / "stereo.wav", each.tobytes(), channels=2)))

@@ -62,7 +62,7 @@ def test_channels_are_averaged_and_the_models_rate_is_left_alone(tmp_path, chann
         ("a.mkv", "flac", "video"),
     ],
 )
-def test_pictures_are_passed_over(tmp_path, name, codec, picture):
+def test_pictures_are_ignored(tmp_path, name, codec, picture):
     assert_is_the_tone(decoded(write(tmp_path / name, tone(2), RATE, codec, picture=picture)), 2)
 
 

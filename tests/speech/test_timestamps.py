@@ -8,31 +8,34 @@ from transformers import WhisperTimeStampLogitsProcessor
 from foredraft.speech.timestamps import Timestamps
 
 END, OFF, SIZE, PROMPT = 20, 25, 60, [21, 22, 23]
-TIMESTAMPS = Timestamps(END, OFF, latest_opening=5)
+TIMESTAMPS = Timestamps(END, OFF, max_initial_index=5)
 
 
 @pytest.mark.parametrize("latest", [5, None])
-def test_the_rule_bans_what_transformers_bans(latest):
+def test_the_constraint_bans_what_transformers_bans(latest):
     config = SimpleNamespace(
         no_timestamps_token_id=OFF, eos_token_id=END, max_initial_timestamp_index=latest
     )
     oracle = WhisperTimeStampLogitsProcessor(config, len(PROMPT))
-    rule, random = Timestamps(END, OFF, latest).rule(len(PROMPT)), np.random.default_rng(0)
+    constraint, random = (
+        Timestamps(END, OFF, latest).constraint(len(PROMPT)),
+        np.random.default_rng(0),
+    )
     for _ in range(40):
         text = list(PROMPT)
         while text[-1] != END and len(text) < 20:
             scores = (random.normal(size=SIZE) * 3).astype(np.float32)
             expected = oracle(torch.tensor([text]), torch.tensor(scores)[None])[0].numpy()
-            rule(scores, text)
+            constraint(scores, text)
             np.testing.assert_array_equal(scores, expected)
             text.append(int(scores.argmax()))
 
 
 @pytest.mark.parametrize("size", [10, SIZE])
-def test_the_rule_takes_a_draft_that_scores_only_words(size):
+def test_the_constraint_takes_a_draft_that_scores_only_words(size):
     scores = np.full(size, -np.inf, np.float32)
     scores[:10] = 1
-    TIMESTAMPS.rule(len(PROMPT))(scores, [*PROMPT, 26, 3])
+    TIMESTAMPS.constraint(len(PROMPT))(scores, [*PROMPT, 26, 3])
     assert (scores[:10] == 1).all()
 
 

@@ -1,22 +1,22 @@
-import re
+import copy
 
 import numpy as np
 import pytest
 import torch
-from speech.sounds import CLIPS, RATE, babble, clips, silence, tone, write
+from speech.sounds import RATE, babble, clips, silence, spoken, tone, words, write
+from speech.whisper import TINY, load
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from foredraft import LLM, ForedraftError
 from foredraft.speech import transcriber as transcription
 from foredraft.speech.window_stats import WindowStats
 
-TINY = "openai/whisper-tiny"
 END = 50_257
 
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(TINY)
+    return load()
 
 
 @pytest.fixture(scope="module")
@@ -25,21 +25,22 @@ def oracle():
     model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
     processor = AutoProcessor.from_pretrained(TINY)
 
+    encoder, encoded = model.get_encoder().forward, {}
+
+    @torch.no_grad()
+    def encode(input_features, **options):
+        """Once for each clip: detecting the language would run it a second time."""
+        if (key := input_features.numpy().tobytes()) not in encoded:
+            encoded[key] = encoder(input_features, **options)
+        return copy.copy(encoded[key])  # Beam search expands it in place.
+
+    model.get_encoder().forward = encode
+
     def tokens(samples, **options):
         features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
         return [*model.generate(features, **options)[0].tolist(), END]
 
     return tokens
-
-
-def words(text):
-    text = text.lower().replace("mr.", "mister").replace("coldhearted", "cold hearted")
-    # This model often mishears the end of the third clip, even with no edge near it.
-    return re.findall(r"[a-z]+", text.replace("able to suppose", "ill disposed"))
-
-
-def spoken():
-    return [words(path.read_text()) for path in sorted(CLIPS.glob("*.txt"))]
 
 
 def test_short_audio_gives_the_tokens_of_transformers(llm, oracle):
@@ -57,19 +58,19 @@ def test_short_audio_gives_the_tokens_of_transformers(llm, oracle):
         ({"language": "German", "translate": True}, {"language": "de", "task": "translate"}),
     ],
 )
-def test_so_it_does_with_timestamps_or_a_task(llm, oracle, ours, theirs):
+def test_timestamps_and_translation_give_the_tokens_of_transformers(llm, oracle, ours, theirs):
     audio = np.concatenate(clips())
     assert llm.transcribe(audio, **ours).token_ids == oracle(audio, **theirs)
 
 
 def test_a_smaller_whisper_drafts_without_changing_a_token():
-    base, audio = LLM("openai/whisper-base", draft=TINY), np.concatenate(clips())
+    base, audio = load("openai/whisper-base", draft=TINY), np.concatenate(clips())
     drafted = base.transcribe(audio, timestamps=True, gamma=4)
     assert drafted.token_ids == base.transcribe(audio, timestamps=True, draft="none").token_ids
     assert drafted.stats.drafters[TINY].accepted > len(drafted.token_ids) / 2
 
 
-def test_a_transcript_says_whether_a_lossy_rule_had_a_hand_in_it(llm):
+def test_a_transcript_says_whether_a_lossy_rule_changed_it(llm):
     assert llm.transcribe(clips()[1], draft="self:int8").exact
     assert not llm.transcribe(clips()[1], draft="self:int8", verify="bild").exact
 
@@ -117,7 +118,7 @@ def test_a_long_hiss_between_sentences_adds_nothing(llm):
     hiss = np.random.default_rng(0).normal(size=70 * RATE) / 2000
     result = llm.transcribe(np.concatenate([first, hiss, last]))
     assert words(result.text) == spoken()[0] + spoken()[2]
-    assert result.segments[-1].start == pytest.approx(77.1, abs=1)
+    assert result.segments[-1].start == pytest.approx(len(first) / RATE + 70, abs=1)
 
 
 def test_speech_under_a_loud_hum_is_not_taken_for_noise(llm):
@@ -132,7 +133,7 @@ def test_a_stop_string_ends_the_whole_transcript(llm, repeats):
     assert result.finish_reason == "stop"
 
 
-def test_figures_add_up_over_requests(checkpoint):
+def test_stats_add_up_over_requests(checkpoint):
     text, total = LLM(checkpoint(eos_token_id=None), gamma=3), WindowStats()
     pieces = list(text.stream("ab ab ab ab", max_tokens=60))
     once = pieces[-1].result.stats
@@ -156,7 +157,7 @@ def test_a_text_model_refuses_audio(checkpoint):
     [
         ("a.wav", {"sampling_rate": RATE}, "is for arrays"),
         ("a.wav", {"translate": "de"}, "True or False"),
-        (silence(1), {"language": "yue"}, "does not know Cantonese"),
+        (silence(1), {"language": "yue"}, "does not support Cantonese"),
         (silence(1), {"logprobs": 2}, "not for a transcript"),
         (silence(1), {"max_tokens": 0}, "max_tokens must be"),
     ],

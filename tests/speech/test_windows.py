@@ -50,16 +50,16 @@ class Scripted:
         samples = prompt.source.samples
         self.windows.append(len(samples) / RATE)
         bursts = np.flatnonzero(np.diff(samples != 0, prepend=False, append=False)).reshape(-1, 2)
-        heard = [(round(abs(samples[a]) * 2000) - 1000, a, b) for a, b in bursts]
+        found = [(round(abs(samples[a]) * 2000) - 1000, a, b) for a, b in bursts]
         tokens = []
-        if lead := prompt.tokens[2:]:
-            after = [word for word, _, _ in heard].index(lead[-1]) + 1
-            tokens, heard = [self.time(heard[after - 1][2])], heard[after:]
-        for at in range(0, len(heard), 8):
-            phrase = heard[at : at + 8]
+        if overlap := prompt.tokens[2:]:
+            after = [word for word, _, _ in found].index(overlap[-1]) + 1
+            tokens, found = [self.time(found[after - 1][2])], found[after:]
+        for at in range(0, len(found), 8):
+            phrase = found[at : at + 8]
             words = [word for word, _, _ in phrase]
             tokens += [self.time(phrase[0][1]), *words, self.time(phrase[-1][2])]
-        tokens = self.fault([*tokens, END], [word for word, _, _ in heard])
+        tokens = self.fault([*tokens, END], [word for word, _, _ in found])
         tokens = tokens[: min(options.get("max_tokens", CONTEXT), CONTEXT)]
         reason = "stop" if tokens[-1] == END else "length"
         result = Result(self.decode(tokens), tokens, reason, WindowStats().total())
@@ -122,12 +122,12 @@ def test_a_model_that_always_loops_still_reaches_the_end_and_says_so(caplog):
     assert result.finish_reason == "length"
     assert result.segments[-1].end == 40
     assert (7, 7) not in pairwise(words_of(result))
-    assert "lost its way at 00:00:00.000" in caplog.text
+    assert "Decoding failed at 00:00:00.000" in caplog.text
 
 
 def test_silence_costs_no_pass_and_keeps_the_clock():
-    model, hush = Scripted(), np.zeros(200 * RATE)
-    audio = np.concatenate([hush, speech(range(8)), hush, speech(range(8, 16)), hush])
+    model, silence = Scripted(), np.zeros(200 * RATE)
+    audio = np.concatenate([silence, speech(range(8)), silence, speech(range(8, 16)), silence])
     segments = transcribe(model, audio).segments
     assert len(model.windows) == 2
     assert [time for s in segments for time in (s.start, s.end)] == pytest.approx(
@@ -135,7 +135,7 @@ def test_silence_costs_no_pass_and_keeps_the_clock():
     )
 
 
-def test_words_heard_in_dead_silence_are_dropped():
+def test_words_hallucinated_over_silence_are_dropped():
     model = Scripted(fault=lambda tokens, words: [*tokens[:-1], ZERO + 900, 7, ZERO + 1000, END])
     audio = np.concatenate([speech(range(5)), np.zeros(60 * RATE)])
     assert words_of(transcribe(model, audio)) == list(range(5))

@@ -16,7 +16,7 @@ from tiny import HEADS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from foredraft import LLM
-from foredraft.cli.options import Shared
+from foredraft.cli.options import SharedOptions
 from foredraft.training import comparison, distillation, student, trainer
 from foredraft.training.store import Store
 from foredraft.training.teacher import Teacher
@@ -35,9 +35,9 @@ def asked(monkeypatch):
     """The prompts that the target answers for training."""
     asked, answer = [], Teacher.answer
 
-    def noted(self, prompts, turn):
+    def noted(self, prompts, seed_offset):
         asked.extend(tuple(prompt.tokens) for prompt in prompts)
-        return answer(self, prompts, turn)
+        return answer(self, prompts, seed_offset)
 
     monkeypatch.setattr(Teacher, "answer", noted)
     return asked
@@ -45,11 +45,11 @@ def asked(monkeypatch):
 
 @pytest.fixture
 def unloaded(monkeypatch):
-    monkeypatch.setattr(Shared, "load", lambda self: pytest.fail("The target was loaded."))
+    monkeypatch.setattr(SharedOptions, "load", lambda self: pytest.fail("The target was loaded."))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bart"])
-def test_a_cut_draft_guesses_held_out_answers_better(run, checkpoint, out, kind):
+def test_training_a_cut_draft_raises_its_held_out_acceptance_rate(run, checkpoint, out, kind):
     target = checkpoint(kind, eos_token_id=None)
     status, report, _ = run(model=target, draft=None, layers=1, epochs=8, learning_rate=1e-2)
     assert status == 0
@@ -80,7 +80,7 @@ def test_sampled_text_brings_the_whole_distribution_closer(run, checkpoint, out,
     assert (p - after).abs().sum() < 0.95 * (p - before).abs().sum()
 
 
-def test_the_figures_are_the_engines_on_prompts_that_were_not_trained_on(
+def test_the_reported_stats_are_the_engines_on_prompts_that_were_not_trained_on(
     run, checkpoint, out, prompts, asked
 ):
     target = checkpoint(eos_token_id=None)
@@ -103,7 +103,7 @@ def test_the_draft_keeps_its_type_and_settings_and_others_may_read_it(
     (start / "generation_config.json").write_text('{"top_p": 0.5}')  # transformers won't save this.
     status, table, notes = run(draft=start, json=None, prompts=None)
     assert status == 0
-    assert all(word in table for word in ("α", "tokens a step", "before", "after"))
+    assert all(word in table for word in ("α", "tokens per step", "before", "after"))
     assert f"--draft {out}" in notes
     assert {weight.dtype for weight in weights(out).values()} == {torch.bfloat16}
     for name in ("config.json", "generation_config.json", "chat_template.jinja"):
@@ -247,7 +247,7 @@ def test_a_prompt_that_is_too_long_is_named_and_skipped(run, prompts):
         ({"learning_rate": -1}, "--learning-rate must"),
         ({"loss": "mse"}, "forward-kl, reverse-kl, js, tv"),
         ({"text": "both"}, "target, draft"),
-        ({"beams": 4}, "Leave --beams out"),
+        ({"beams": 4}, "Remove --beams"),
         ({"gamma": 0}, "--gamma must"),
         ({"gamma": "many"}, "--gamma must"),
         ({"holdout": 30}, "lower --holdout"),

@@ -41,7 +41,7 @@ def test_tokens_that_the_draft_lacks_or_the_target_rules_out_join_the_others(nam
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_forced_token_gives_a_finite_pull_towards_it(name):
+def test_a_forced_token_gives_a_finite_gradient_towards_it(name):
     logits = torch.tensor([[3.0, 0.0, -80.0]], requires_grad=True)
     divergence(name, logits, torch.tensor([[1, 0, 2]]), torch.tensor([[1.0, 0, 0]])).backward()
     assert logits.grad.isfinite().all()

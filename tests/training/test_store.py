@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from foredraft.core.errors import InputError
-from foredraft.training.lesson import KEPT, Lesson
 from foredraft.training.store import Store
+from foredraft.training.targets import TOP_K, SoftTargets
 from foredraft.workbench.prompt_files import Case
 
 
@@ -27,16 +27,18 @@ def test_a_prompt_that_is_listed_twice_is_never_both_trained_on_and_held_out(tmp
 
 
 def test_memory_does_not_grow_with_the_prompts(tmp_path):
-    shape = (8, KEPT)
-    lesson = Lesson(np.ones(8, np.int32), np.ones(shape, np.int32), np.ones(shape, np.float32))
+    shape = (8, TOP_K)
+    targets = SoftTargets(
+        np.ones(8, np.int32), np.ones(shape, np.int32), np.ones(shape, np.float32)
+    )
 
     def peak(count):
         tracemalloc.start()
         with closing(Store(tmp_path / str(count))) as store:
             fill(store, (f"{n:>2000}" for n in range(count)))
             while store.answered < store.training:
-                store.add([lesson] * 100, 1)
-            assert all(store.lesson(n).answer.sum() == 8 for n in range(store.training))
+                store.add([targets] * 100, 1)
+            assert all(store.targets(n).answer.sum() == 8 for n in range(store.training))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

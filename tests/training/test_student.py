@@ -7,8 +7,8 @@ from foredraft import LLM
 from foredraft.core.contracts import EncoderInput
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.requests.prompts import TokenizedPrompt
-from foredraft.training.lesson import Terms
 from foredraft.training.student import Student
+from foredraft.training.targets import SamplingParams
 
 PROMPT, ANSWER = list(range(10, 90)), [5, 9, 200, 7]
 
@@ -42,15 +42,16 @@ def test_its_own_greedy_answer_is_the_engines(checkpoint, kind):
     folder = checkpoint(kind, eos_token_id=None)
     student, prompt = load(folder), encoded(folder)
     expected = LLM(folder, draft="none", threads=1).generate(PROMPT, max_tokens=8).token_ids
-    assert student.write(prompt, Terms(8, frozenset(), VOCABULARY, 0, 0)) == expected
-    ended = student.write(prompt, Terms(8, frozenset({expected[2]}), VOCABULARY, 0, 0))
+    assert student.generate(prompt, SamplingParams(8, frozenset(), VOCABULARY, 0, 0)) == expected
+    ended = student.generate(prompt, SamplingParams(8, frozenset({expected[2]}), VOCABULARY, 0, 0))
     assert ended == expected[: expected.index(expected[2]) + 1]
 
 
 def test_its_samples_follow_the_seed_and_stay_within_the_targets_tokens(checkpoint):
     student = load(checkpoint())
     a, again, b = (
-        student.write(TokenizedPrompt([1]), Terms(9, frozenset(), 50, 2, s)) for s in (1, 1, 2)
+        student.generate(TokenizedPrompt([1]), SamplingParams(9, frozenset(), 50, 2, s))
+        for s in (1, 1, 2)
     )
     assert a == again != b
     assert max(a + b) < 50
@@ -61,4 +62,4 @@ def test_a_prompt_beyond_its_context_or_vocabulary_is_still_learnt_from(checkpoi
     folder = checkpoint(kind)
     student, prompt = load(folder), encoded(folder, [VOCABULARY + 3, *PROMPT] * 4)
     assert student.logits(prompt, ANSWER).shape == (len(ANSWER), VOCABULARY)
-    assert len(student.write(prompt, Terms(5, frozenset(), VOCABULARY, 0, 0))) == 5
+    assert len(student.generate(prompt, SamplingParams(5, frozenset(), VOCABULARY, 0, 0))) == 5

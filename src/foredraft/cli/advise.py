@@ -6,19 +6,31 @@ from typing import Annotated
 import typer
 
 from foredraft.cli.configurations import load
-from foredraft.cli.measuring import Force, Prompts, Report, loading, options_of, publish
-from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.measuring import (
+    Force,
+    Prompts,
+    Report,
+    benchmark_options,
+    load_models,
+    print_result,
+)
+from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError
 
-_CHOSEN = ("subdraft", "gamma", "verify", "overlap")  # What bench compares, and advise does not.
+_BENCH_ONLY = (
+    "subdraft",
+    "gamma",
+    "verify",
+    "overlap",
+)  # What bench compares, and advise does not.
 _PLACEMENT = ("runtime", "device", "dtype", "device_map", "draft_runtime", "draft_device")
 
 
-@with_shared
+@with_shared_options
 def advise(
-    shared: Shared,
+    shared: SharedOptions,
     prompts: Prompts = None,
     limit: Annotated[int, typer.Option(min=1, help="Prompts, one of each task in turn.")] = 14,
     minutes: Annotated[float, typer.Option(help="Start no prompt after this long.")] = 2,
@@ -42,7 +54,7 @@ def advise(
     _require_simple(shared)
     if not minutes > 0:
         raise InputError(f"minutes must be above 0, not {minutes}.")
-    drafts = options_of(shared)["draft"]
+    drafts = benchmark_options(shared)["draft"]
     require_writable([report], force, prompts)
     cases = spread(read_cases(prompts) if prompts else builtin_cases())
     model = shared.model or DEFAULT_MODEL
@@ -51,7 +63,9 @@ def advise(
     candidates = screen(target, shared.weights, drafts, on_host)
 
     def conclude(advice: Advice) -> None:
-        publish("Foredraft advice", advice.blocks(), advice.as_json() if as_json else None, report)
+        print_result(
+            "Foredraft advice", advice.blocks(), advice.as_json() if as_json else None, report
+        )
 
     if metadata_only or all(each.refusal for each in candidates):
         return conclude(Advice(model, candidates))
@@ -69,7 +83,7 @@ def advise(
         (survey := Survey(subject, candidates)).load()
         return survey
 
-    survey = loading(prepare)
+    survey = load_models(prepare)
     cases, skipped = usable([survey.subject], cases, limit)
     try:
         if survey.names:
@@ -80,16 +94,16 @@ def advise(
     return None
 
 
-def _require_simple(shared: Shared) -> None:
-    if changed := _changed(shared, _CHOSEN) + ["beams"] * (shared.beams not in (None, 1)):
+def _require_simple(shared: SharedOptions) -> None:
+    if changed := _changed(shared, _BENCH_ONLY) + ["beams"] * (shared.beams not in (None, 1)):
         raise InputError(
-            f"advise predicts for one drafter under the default rule, and finds γ itself. Leave "
-            f"{_flag(changed[0])} out, or measure it with foredraft bench."
+            f"advise predicts for one drafter under the default rule, and finds γ itself. Remove "
+            f"{_flag(changed[0])}, or measure it with foredraft bench."
         )
 
 
-def _changed(shared: Shared, names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if getattr(shared, name) != getattr(Shared(), name)]
+def _changed(shared: SharedOptions, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(shared, name) != getattr(SharedOptions(), name)]
 
 
 def _flag(name: str) -> str:

@@ -5,15 +5,22 @@ from typing import Annotated
 import typer
 
 from foredraft.cli.configurations import load
-from foredraft.cli.measuring import Limit, Prompts, cases_of, loading, options_of, publish
-from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.measuring import (
+    Limit,
+    Prompts,
+    benchmark_options,
+    load_cases,
+    load_models,
+    print_result,
+)
+from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.errors import InputError
 
 
-@with_shared
+@with_shared_options
 def audit(
-    shared: Shared,
+    shared: SharedOptions,
     prompts: Prompts = None,
     limit: Limit = None,
     samples: Annotated[
@@ -23,11 +30,11 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Check that speculation gives plain decoding's answers. Exits with 1 if it does not."""
-    options = options_of(shared)
+    options = benchmark_options(shared)
     if options["draft"] == ("none",) or options["gamma"] == 0:
         raise InputError("These options turn speculation off, so there is nothing to audit.")
-    cases = cases_of(prompts, limit)
-    subject = loading(lambda: load({"audited": shared}, raw))["audited"]
+    cases = load_cases(prompts, limit)
+    subject = load_models(lambda: load({"audited": shared}, raw))["audited"]
 
     from foredraft.workbench.audit import Audit
     from foredraft.workbench.audit_report import blocks
@@ -39,8 +46,8 @@ def audit(
         found.run(cases, samples)
     finally:  # Ctrl-C keeps the prompts that are done.
         if found.prompts:
-            publish("", blocks(found), found.as_json() if as_json else None, None)
+            print_result("", blocks(found), found.as_json() if as_json else None, None)
     if as_json and not found.drafted:
-        note("No guess was made, so speculation was not tested.")
+        note("No token was drafted, so speculation was not tested.")
     if not found.passed:
         raise typer.Exit(1)

@@ -6,17 +6,25 @@ from typing import Annotated
 import typer
 
 from foredraft.cli.configurations import configurations, load_with_plain
-from foredraft.cli.measuring import Force, Limit, Prompts, Report, cases_of, loading, publish
-from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.measuring import (
+    Force,
+    Limit,
+    Prompts,
+    Report,
+    load_cases,
+    load_models,
+    print_result,
+)
+from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.errors import InputError, require_one_of
 
-_CHARTED = "gamma=1,3,7"
+_DEFAULT_SWEEP = "gamma=1,3,7"
 
 
-@with_shared
+@with_shared_options
 def bench(
-    shared: Shared,
+    shared: SharedOptions,
     prompts: Prompts = None,
     limit: Limit = None,
     compare: Annotated[
@@ -25,13 +33,13 @@ def bench(
     ] = None,
     sweep: Annotated[
         list[str] | None,
-        typer.Option(help="One for each value: lenience=1,0.5,0.2. Repeat it for a grid."),
+        typer.Option(help="A configuration per value: lenience=1,0.5,0.2. Repeat it for a grid."),
     ] = None,
     max_loss: Annotated[
         float | None, typer.Option(help="Name the fastest configuration that loses at most this.")
     ] = None,
     metric: Annotated[
-        str, typer.Option(help="Of the loss: rouge-l or bleu, in points, or divergence.")
+        str, typer.Option(help="For --max-loss: rouge-l or bleu, in points, or divergence.")
     ] = "rouge-l",
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each prompt.")] = 1,
     warm_up: Annotated[
@@ -39,7 +47,7 @@ def bench(
     ] = 1,
     raw: Raw = False,
     as_json: Json = False,
-    csv: Annotated[Path | None, typer.Option(help="Also write the figures here, as CSV.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also write the results here, as CSV.")] = None,
     report: Report = None,
     force: Force = False,
 ) -> None:
@@ -55,11 +63,11 @@ def bench(
         raise InputError(f"max-loss must be a number of 0 or more, not {max_loss}.")
     files.require_writable([csv, report], force, prompts)
     if report and not (compare or sweep) and shared.verify == "match" and shared.draft != ["none"]:
-        note(f"Adding --sweep {_CHARTED}, for the chart of speed against γ.")
-        sweep = [_CHARTED]
+        note(f"Adding --sweep {_DEFAULT_SWEEP}, for the chart of speed against γ.")
+        sweep = [_DEFAULT_SWEEP]
     chosen = configurations(shared, compare or [], [s for s in sweep or [] if s != "none"])
-    cases = cases_of(prompts, limit)
-    subjects = loading(lambda: load_with_plain(chosen, raw))
+    cases = load_cases(prompts, limit)
+    subjects = load_models(lambda: load_with_plain(chosen, raw))
     comparison = Comparison(subjects, *usable(subjects.values(), cases))
     try:
         comparison.run(repeats, warm_up)
@@ -72,7 +80,7 @@ def bench(
     finally:  # Ctrl-C keeps the prompts that are done.
         if comparison.trials:
             summary = comparison.as_json() if as_json else None
-            publish("Foredraft benchmark", blocks(comparison), summary, report)
+            print_result("Foredraft benchmark", blocks(comparison), summary, report)
             if csv:
                 files.write(csv, files.as_csv(comparison.as_rows()))
                 note(f"Wrote {csv}")

@@ -7,45 +7,45 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.options import Color, Shared, ShowStats, with_shared
-from foredraft.cli.terminal import note, point_out_loss, report, show
+from foredraft.cli.options import Color, SharedOptions, ShowStats, with_shared_options
+from foredraft.cli.terminal import note, print_stats, print_stream, warn_if_lossy
 from foredraft.core.errors import InputError
 
 
-@with_shared
+@with_shared_options
 def chat(
-    shared: Shared,
+    shared: SharedOptions,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     color: Color = False,
     stats: ShowStats = False,
 ) -> None:
-    """Talk with a model. Each turn reuses what was computed for those before."""
-    options = shared.request()
+    """Chat with a model. Each turn reuses the KV cache of the earlier ones."""
+    options = shared.request_options()
     llm = shared.load()
-    opening = [{"role": "system", "content": system}] if system else []
-    # A model that cannot chat says so before the user has typed. Nothing runs until it is read.
-    llm.stream([*opening, {"role": "user", "content": "Hello"}])
-    note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
-    messages = list(opening)
+    initial = [{"role": "system", "content": system}] if system else []
+    # Fails now for a model without a chat template. An unread stream runs nothing.
+    llm.stream([*initial, {"role": "user", "content": "Hello"}])
+    note("Ctrl-C stops an answer, /clear starts a new chat, and /exit or Ctrl-D quits.")
+    messages = list(initial)
     for line in _lines():
         if line == "/exit":
             break
         if line == "/clear":
-            messages = list(opening)
+            messages = list(initial)
             llm.reset()
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        conversation = [*messages, {"role": "user", "content": line}]
         printed: list[str] = []
         try:
-            result = show(llm.stream(asked, **options), color, printed)
-            report(result.stats, stats)
-            point_out_loss(result)
+            result = print_stream(llm.stream(conversation, **options), color, printed)
+            print_stats(result.stats, stats)
+            warn_if_lossy(result)
         except InputError as error:
-            note(f"Error: {error} The conversation is as it was; /clear empties it.")
+            note(f"Error: {error} The conversation is unchanged; /clear empties it.")
             continue
         except KeyboardInterrupt:
             note("Stopped.")
-        messages = [*asked, {"role": "assistant", "content": "".join(printed)}]
+        messages = [*conversation, {"role": "assistant", "content": "".join(printed)}]
 
 
 def _lines() -> Iterator[str]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.main import get_command
 
-from foredraft.cli.measuring import options_of
-from foredraft.cli.options import Shared, with_shared
+from foredraft.cli.measuring import benchmark_options
+from foredraft.cli.options import SharedOptions, with_shared_options
 from foredraft.core.errors import InputError, gist, shown
 
 if TYPE_CHECKING:
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 MAX_CONFIGURATIONS = 64
 
 
-def configurations(base: Shared, compare: Sequence[str], sweep: Sequence[str]) -> dict[str, Shared]:
+def configurations(
+    base: SharedOptions, compare: Sequence[str], sweep: Sequence[str]
+) -> dict[str, SharedOptions]:
     """By name. The command's own options come first, and the others start from them."""
     axes = [_axis(text) for text in sweep]
     if len(compare) + math.prod(map(len, axes)) * bool(axes) > MAX_CONFIGURATIONS:
@@ -31,16 +33,18 @@ def configurations(base: Shared, compare: Sequence[str], sweep: Sequence[str]) -
         name = " ".join(word.removeprefix("--").replace("=", " ", 1) for word in words)
         found[name] = _parsed(base, words)
     for each in found.values():
-        options_of(each)
+        benchmark_options(each)
     return found
 
 
-def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
-    """Those that can share a loaded model do."""
+def load(configurations: Mapping[str, SharedOptions], raw: bool) -> "dict[str, Subject]":
+    """Configurations that differ only in request options share a loaded model."""
     from foredraft.options.checks import RequestOptions
     from foredraft.workbench.subject import Subject
 
-    defaults = {k: v for k, v in vars(Shared()).items() if k in RequestOptions.__annotations__}
+    defaults = {
+        k: v for k, v in vars(SharedOptions()).items() if k in RequestOptions.__annotations__
+    }
     setups = {name: replace(each, **defaults) for name, each in configurations.items()}
     subjects: dict[str, Subject] = {}
     for name, setup in setups.items():
@@ -49,12 +53,12 @@ def load(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]
             llm = _loader(setup, list(alike.values())).load()
             for other, each in alike.items():
                 given = {key: value for key, value in vars(each).items() if value is not None}
-                subjects[other] = Subject(llm, options_of(each), raw, given).twin()
+                subjects[other] = Subject(llm, benchmark_options(each), raw, given).twin()
                 subjects[other].load_drafts()
     return {name: subjects[name] for name in configurations}
 
 
-def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[str, Subject]":
+def load_with_plain(configurations: Mapping[str, SharedOptions], raw: bool) -> "dict[str, Subject]":
     """Plain decoding comes first. It keeps the threads that an overlapped draft would take."""
     from foredraft.options.method import RULE_OF
 
@@ -65,8 +69,8 @@ def load_with_plain(configurations: Mapping[str, Shared], raw: bool) -> "dict[st
     return {"plain": subjects.pop("plain").but(beams=subjects[first].beams).plain(), **subjects}
 
 
-def _loader(setup: Shared, alike: Sequence[Shared]) -> Shared:
-    """Names every draft, so that one that cannot be had is refused before any weights are read."""
+def _loader(setup: SharedOptions, alike: Sequence[SharedOptions]) -> SharedOptions:
+    """Names every draft, so that an unavailable one is refused before any weights are read."""
     drafts = {name: None for each in alike for name in each.draft or ["auto"] if name != "none"}
     if drafts.keys() <= set(alike[0].draft or ["auto"]):
         return alike[0]
@@ -93,17 +97,17 @@ def _words(text: str) -> list[str]:
     return words
 
 
-def _parsed(base: Shared, words: list[str]) -> Shared:
-    """Another draft leaves the subdraft behind, and another rule the settings of the rule."""
+def _parsed(base: SharedOptions, words: list[str]) -> SharedOptions:
+    """A new --draft drops the inherited --subdraft, and a new --verify the rule's settings."""
     from foredraft.options.method import RULE_OF
 
-    found: list[Shared] = []
+    found: list[SharedOptions] = []
 
-    def configuration(shared: Shared) -> None:
+    def configuration(shared: SharedOptions) -> None:
         found.append(shared)
 
     app = typer.Typer(add_completion=False)
-    app.command(add_help_option=False)(with_shared(configuration))
+    app.command(add_help_option=False)(with_shared_options(configuration))
     inherited = {key: value for key, value in vars(base).items() if value is not None}
     flags = {word.partition("=")[0] for word in words}
     for flag, dependents in {"--draft": ["subdraft"], "--verify": list(RULE_OF)}.items():

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from foredraft.cli.lazy_torch import with_torch_if_needed
-from foredraft.cli.options import Json, Raw, Shared, with_shared
+from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError, TorchMissingError, shown
@@ -24,9 +24,9 @@ _PREFIX_CACHE_MB = 256  # Enough for a system message. Whole prompts seldom come
 _LINE_SECONDS = 15  # Between lines of progress, where there is no terminal for a bar.
 
 
-@with_shared
+@with_shared_options
 def distill(
-    shared: Shared,
+    shared: SharedOptions,
     out: Annotated[Path, typer.Option(help="A new folder for the trained draft.")],
     prompts: Annotated[
         Path | None, typer.Option(help="Text, CSV, JSON or JSONL. Default: a few built-in ones.")
@@ -42,24 +42,24 @@ def distill(
     ] = None,
     loss: Annotated[str, typer.Option(help="forward-kl, reverse-kl, js or tv.")] = Recipe.loss,
     text: Annotated[
-        str, typer.Option(help="Who writes the answers to train on: target or draft.")
+        str, typer.Option(help="Which model generates the training text: target or draft.")
     ] = Recipe.text,
     learning_rate: Annotated[
-        float | None, typer.Option(help="At its peak. Default: 5e-5, or 3e-4 with --layers.")
+        float | None, typer.Option(help="The peak rate. Default: 5e-5, or 3e-4 with --layers.")
     ] = None,
-    epochs: Annotated[int, typer.Option(help="The most passes over the prompts.")] = Recipe.epochs,
+    epochs: Annotated[int, typer.Option(help="The maximum number of epochs.")] = Recipe.epochs,
     holdout: Annotated[
         int | None, typer.Option(help="Prompts to measure on. Default: a fifth, and 16 at most.")
     ] = None,
     raw: Raw = False,
     as_json: Json = False,
 ) -> None:
-    """Train a draft to guess the target's answers. Run it again to resume."""
+    """Distil the target into a draft model. Run it again to resume."""
     from foredraft.verifiers import RULES
 
     model = shared.model or DEFAULT_MODEL
     if shared.verify in RULES and not RULES[shared.verify].exact:
-        raise InputError("distill teaches the target's own answers. Leave the lossy --verify out.")
+        raise InputError("distill trains on the target's exact output. Remove the lossy --verify.")
     with_torch_if_needed(_require_torch)
     recipe = Recipe(
         model=model,
@@ -71,10 +71,10 @@ def distill(
         learning_rate=learning_rate,
         epochs=epochs,
         holdout=holdout,
-        gamma=_gamma(shared.gamma),
+        gamma=_fixed_gamma(shared.parsed_gamma),
         raw=raw,
         weights=shared.weights,
-        sampling=shared.request(),
+        sampling=shared.request_options(),
         device=shared.draft_device or shared.device,
         threads=shared.threads,
         trust_remote_code=shared.trust_remote_code,
@@ -116,7 +116,7 @@ def _draft(names: list[str] | None, default: str | None) -> str:
         case [name] if not re.fullmatch("auto|none|lookup|recycle|self:.*", name):
             return name
     raise InputError(
-        "distill trains one model. Give --draft its Hub id or folder, or leave --draft out and "
+        "distill trains one model. Give --draft its Hub id or folder, or remove --draft and "
         "start from the target's own --layers."
     )
 
@@ -129,13 +129,13 @@ def _layers(text: str) -> int | tuple[int, ...]:
     return tuple(map(int, bare.rstrip(",").split(","))) if "," in bare else int(bare)
 
 
-def _gamma(text: str) -> int:
-    """A fixed one, since auto follows the clock and would blur the comparison."""
-    if text == "auto":
+def _fixed_gamma(gamma: int | str) -> int:
+    """auto depends on timing, which would add noise to the comparison."""
+    if gamma == "auto":
         return Recipe.gamma
-    if not re.fullmatch(r"\d{1,6}", text):
-        raise InputError(f"--gamma must be a whole number from 1 to 256, not {shown(text)}.")
-    return int(text)
+    if isinstance(gamma, str):
+        raise InputError(f"--gamma must be a whole number from 1 to 256, not {shown(gamma)}.")
+    return gamma
 
 
 @contextmanager
@@ -175,7 +175,7 @@ def _print_table(held_out: dict[str, Any]) -> None:
 
     columns = {
         "alpha": ("α", "{:.3f}"),
-        "tokens_per_step": ("tokens a step", "{:.2f}"),
+        "tokens_per_step": ("tokens per step", "{:.2f}"),
         "tokens_per_second": ("tokens/s", "{:.1f}"),
         "speedup": ("speed-up", "{:.2f}x"),
     }

@@ -8,22 +8,22 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.options import Color, Json, Raw, Shared, ShowStats, with_shared
-from foredraft.cli.terminal import note, point_out_loss, report, show
+from foredraft.cli.options import Color, Json, Raw, SharedOptions, ShowStats, with_shared_options
+from foredraft.cli.terminal import note, print_stats, print_stream, warn_if_lossy
 from foredraft.core.errors import InputError
 from foredraft.core.text_input import read_text, stdin_is_fed
 
 
-@with_shared
+@with_shared_options
 def generate(
-    shared: Shared,
+    shared: SharedOptions,
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from a file.")] = None,
     stdin: Annotated[
         bool, typer.Option("--stdin", help="Add standard input to the prompt, after a blank line.")
     ] = False,
     prediction: Annotated[
-        str | None, typer.Option(help="A text that the answer will resemble, to guess from.")
+        str | None, typer.Option(help="Predicted output: text to take draft tokens from.")
     ] = None,
     prediction_file: Annotated[Path | None, typer.Option(help="The same, from a file.")] = None,
     raw: Raw = False,
@@ -32,7 +32,7 @@ def generate(
     stats: ShowStats = False,
 ) -> None:
     """Answer one prompt."""
-    options = shared.request()
+    options = shared.request_options()
     options["prediction"] = _given("prediction", prediction, prediction_file)
     from_stdin = any(map(_is_stdin, (prompt_file, prediction_file)))
     text = _given("prompt", prompt, prompt_file)
@@ -50,9 +50,9 @@ def generate(
         result = llm.generate(text, raw=raw, **options)
         print(json.dumps(result.to_dict()))
     else:
-        result = show(llm.stream(text, raw=raw, **options), color, [])
-    report(result.stats, stats)
-    point_out_loss(result)
+        result = print_stream(llm.stream(text, raw=raw, **options), color, [])
+    print_stats(result.stats, stats)
+    warn_if_lossy(result)
 
 
 def _given(name: str, text: str | None, path: Path | None) -> str | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from foredraft.cli.lazy_torch import with_torch_if_needed
-from foredraft.cli.options import Shared
+from foredraft.cli.options import SharedOptions
 from foredraft.cli.terminal import note
 
 if TYPE_CHECKING:
@@ -32,34 +32,33 @@ Report = Annotated[Path | None, typer.Option(help="Also write an HTML report wit
 Force = Annotated[bool, typer.Option("--force", help="Replace an output file that exists.")]
 
 
-def cases_of(prompts: Path | None, limit: int | None) -> "list[Case]":
+def load_cases(prompts: Path | None, limit: int | None) -> "list[Case]":
     from foredraft.workbench.prompt_files import builtin_cases, read_cases
 
     return read_cases(prompts)[:limit] if prompts else builtin_cases()[: limit or _BUILT_IN]
 
 
-def options_of(shared: Shared) -> dict[str, Any]:
-    """Every option of a request, checked. Runs repeat, and end."""
+def benchmark_options(shared: SharedOptions) -> dict[str, Any]:
+    """Every request option, checked. The defaults make a run repeatable and bounded."""
     from foredraft.options.checks import checked
     from foredraft.options.method import RULE_OF, Method
 
-    gamma = shared.gamma
     method = {name: getattr(shared, name) for name in ("draft", "subdraft", "verify", *RULE_OF)}
-    method["gamma"] = int(gamma) if gamma.isdecimal() and len(gamma) < 9 else gamma
-    options = checked(method) | shared.request()
+    method["gamma"] = shared.parsed_gamma
+    options = checked(method) | shared.request_options()
     Method().updated(options)
     return {"max_tokens": 128, "seed": 0, "draft": ("auto",), **options}
 
 
-def loading(load: Callable[[], T]) -> T:
-    """Loads every model of a command. Then torch stops hiding, since SciPy trips over that."""
+def load_models(load: Callable[[], T]) -> T:
+    """Loads every model of a command. Then it stops hiding torch, which would break SciPy."""
     loaded = with_torch_if_needed(load)
     if sys.modules.get("torch", "absent") is None:
         del sys.modules["torch"]
     return loaded
 
 
-def publish(
+def print_result(
     title: str, blocks: "Iterable[Block]", summary: dict[str, Any] | None, report: Path | None
 ) -> None:
     """The result is printed first, so a disk that has filled up loses only the file."""

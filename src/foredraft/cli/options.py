@@ -27,19 +27,19 @@ def _option(panel: str, text: str) -> Any:
 
 _model = functools.partial(_option, "Model")
 _speculation = functools.partial(_option, "Speculation")
-_lossy = functools.partial(_option, "Lossy rules (these change the answer)")
+_lossy = functools.partial(_option, "Lossy verification rules (these change the answer)")
 _sampling = functools.partial(_option, "Sampling (unset: as in the model's generation config)")
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedOptions:
     model: Annotated[
         str | None,
         _model(
             f"A Hub id or a folder. Default: {DEFAULT_MODEL}, or {DEFAULT_SPEECH_MODEL} for audio."
         ),
     ] = None
-    weights: Annotated[str, _model("stored, int8 or int4. The last two alter the model.")] = (
+    weights: Annotated[str, _model("stored (as in the checkpoint), or quantized: int8, int4.")] = (
         "stored"
     )
     runtime: Annotated[str, _model("auto, native or torch.")] = "auto"
@@ -64,8 +64,9 @@ class Shared:
     draft: Annotated[
         list[str] | None,
         _speculation(
-            "auto (default), none, lookup, recycle, self:int4, self:int8, self:skip, "
-            "self:skip=FILE, or a model's Hub id or folder. Repeat it to merge several."
+            "The drafter: auto (default), none, a draft model's Hub id or folder, model-free "
+            "(lookup, recycle), or self-speculative (self:int4, self:int8, self:skip, "
+            "self:skip=FILE). Repeat it to combine several."
         ),
     ] = None
     subdraft: Annotated[
@@ -73,54 +74,69 @@ class Shared:
     ] = None
     draft_runtime: Annotated[str, _speculation("auto, native or torch, for draft models.")] = "auto"
     draft_device: Annotated[str | None, _speculation("Default: the target's.")] = None
-    gamma: Annotated[str, _speculation("auto, or a fixed number of guesses a step.")] = "auto"
+    gamma: Annotated[str, _speculation("Draft tokens per step: auto, or a number.")] = "auto"
     verify: Annotated[
-        str, _speculation("Exact: match, rejection, block. Lossy: lenient, threshold, bild.")
+        str,
+        _speculation(
+            "The verification rule. Exact: match, rejection, block. "
+            "Lossy: lenient, threshold, bild (these change the answer)."
+        ),
     ] = "match"
     overlap: Annotated[
         bool,
         typer.Option(
             "--overlap",
-            help="Draft on threads of its own while the target verifies.",
+            help="Draft on separate threads while the target verifies.",
             rich_help_panel="Speculation",
         ),
     ] = False
     lenience: Annotated[float | None, _lossy("For lenient. 1 is exact. Default: 0.5.")] = None
     threshold: Annotated[float | None, _lossy("For threshold. Default: 0.9.")] = None
     threshold_of: Annotated[
-        str | None, _lossy("The target's probability that it averages: top (default) or guess.")
+        str | None,
+        _lossy(
+            "For threshold: average the target's probability of its top token (top, the "
+            "default) or of the draft token (guess)."
+        ),
     ] = None
     fallback: Annotated[
-        float | None, _lossy("For bild: the draft's least confidence. Default: 0.6.")
+        float | None, _lossy("For bild: the draft's minimum confidence. Default: 0.6.")
     ] = None
     rollback: Annotated[
-        float | None, _lossy("For bild: the most -ln p that stands. Default: 2.")
+        float | None, _lossy("For bild: reject draft tokens with -ln p above this. Default: 2.")
     ] = None
-    max_tokens: Annotated[int | None, _sampling("The most new tokens.")] = None
-    min_tokens: Annotated[int | None, _sampling("No end token before this many.")] = None
+    max_tokens: Annotated[int | None, _sampling("The maximum number of new tokens.")] = None
+    min_tokens: Annotated[int | None, _sampling("No EOS token before this many.")] = None
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None
-    top_k: Annotated[int | None, _sampling("Keep this many likeliest tokens.")] = None
-    top_p: Annotated[float | None, _sampling("Keep the likeliest up to this mass.")] = None
-    min_p: Annotated[float | None, _sampling("Keep those this likely, next to the best.")] = None
+    top_k: Annotated[int | None, _sampling("Sample from this many top tokens.")] = None
+    top_p: Annotated[float | None, _sampling("Nucleus sampling: the mass to keep.")] = None
+    min_p: Annotated[
+        float | None, _sampling("Minimum probability, relative to the top token's.")
+    ] = None
     repetition_penalty: Annotated[float | None, _sampling("1 is none.")] = None
-    presence_penalty: Annotated[float | None, _sampling("Lowers tokens of the answer so far.")] = (
+    presence_penalty: Annotated[float | None, _sampling("Penalises tokens already generated.")] = (
         None
     )
-    frequency_penalty: Annotated[float | None, _sampling("The same, for each time.")] = None
+    frequency_penalty: Annotated[float | None, _sampling("The same, per occurrence.")] = None
     no_repeat_ngram_size: Annotated[
-        int | None, _sampling("No run of this many tokens comes twice.")
+        int | None, _sampling("No n-gram of this size occurs twice.")
     ] = None
     seed: Annotated[int | None, _sampling("The same seed gives the same answer.")] = None
-    stop: Annotated[list[str] | None, _sampling("End before this text. Repeatable.")] = None
+    stop: Annotated[list[str] | None, _sampling("A stop string. Repeatable.")] = None
     response_format: Annotated[
         str | None, _sampling("A JSON schema for the answer, or a file that holds one.")
     ] = None
-    beams: Annotated[int | None, _sampling("Search with this many beams.")] = None
+    beams: Annotated[int | None, _sampling("Beam search, with this many beams.")] = None
     length_penalty: Annotated[float | None, _sampling("For beams. Above 0 favours length.")] = None
     early_stopping: Annotated[str | None, _sampling("For beams: true, false or never.")] = None
 
-    def request(self) -> dict[str, Any]:
-        """The options for each request. Asking before `load` finds a mistake early."""
+    @property
+    def parsed_gamma(self) -> int | str:
+        """A whole number, or else the text as given, which whoever takes it then checks."""
+        return int(self.gamma) if self.gamma.isdecimal() and len(self.gamma) < 9 else self.gamma
+
+    def request_options(self) -> dict[str, Any]:
+        """The options for each request. Call it before `load`, to fail early."""
         from foredraft.api.llm import LLM
         from foredraft.options.checks import RequestOptions, checked
 
@@ -141,7 +157,7 @@ class Shared:
     def _load(self, model: str, kind: str, options: dict[str, Any]) -> "LLM":
         from foredraft.api.llm import LLM
 
-        request, verify, overlap = self.request, self.verify, self.overlap
+        request, verify, overlap = self.request_options, self.verify, self.overlap
 
         class Checked(LLM):
             def _vet(self, checkpoint: "Checkpoint", defaults: "GenerationConfig") -> None:
@@ -149,11 +165,8 @@ class Shared:
                     checkpoint.require_kind(speech=kind == "speech")
                 defaults.beams(request(), verify, overlap)
 
-        gamma: Any = (
-            int(self.gamma) if self.gamma.isdecimal() and len(self.gamma) < 9 else self.gamma
-        )
         given: dict[str, Any] = (
-            vars(self) | {"model": model, "gamma": gamma, "progress": True} | options
+            vars(self) | {"model": model, "gamma": self.parsed_gamma, "progress": True} | options
         )
         accepted = inspect.signature(LLM).parameters
         return Checked(**{k: v for k, v in given.items() if k in accepted and v is not None})
@@ -165,29 +178,32 @@ def _schema(given: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"The --response-format {shown(given)} is not JSON: {gist(error)}. Mend it."
+            f"The --response-format {shown(given)} is not JSON: {gist(error)}. Correct it."
         ) from error
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
 Color = Annotated[
-    bool, typer.Option("--color", help="Colour each token: accepted guess, correction or bonus.")
+    bool, typer.Option("--color", help="Colour tokens: accepted draft, correction or bonus.")
 ]
-ShowStats = Annotated[bool, typer.Option("--stats", help="Add figures by drafter and by depth.")]
+ShowStats = Annotated[bool, typer.Option("--stats", help="Add statistics by drafter and by depth.")]
 
 
-def with_shared(command: Callable[..., None]) -> Callable[..., None]:
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the shared options, gathered into its first parameter."""
 
     def run(**given: Any) -> None:
-        command(Shared(**{field.name: given.pop(field.name) for field in fields(Shared)}), **given)
+        command(
+            SharedOptions(**{field.name: given.pop(field.name) for field in fields(SharedOptions)}),
+            **given,
+        )
 
     parameters = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for parameter in (
             *list(inspect.signature(command).parameters.values())[1:],
-            *inspect.signature(Shared).parameters.values(),
+            *inspect.signature(SharedOptions).parameters.values(),
         )
     ]
     run.__name__, run.__doc__ = command.__name__, command.__doc__

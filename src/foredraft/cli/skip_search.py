@@ -9,21 +9,21 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.options import Raw, Shared, with_shared
+from foredraft.cli.options import Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.errors import InputError
 
 
-@with_shared
+@with_shared_options
 def skip_search(
-    shared: Shared,
+    shared: SharedOptions,
     out: Annotated[Path, typer.Option(help="The JSON file to write.")],
     prompts: Annotated[Path | None, typer.Option(help="Default: a built-in set.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="Time each set on this many prompts.")] = 4,
     minutes: Annotated[float, typer.Option(help="The time to search for.")] = 10,
     raw: Raw = False,
 ) -> None:
-    """Find the sublayers that --draft self:skip=FILE should pass over."""
+    """Find the sublayers that --draft self:skip=FILE should skip."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -38,7 +38,7 @@ def skip_search(
         raise InputError(f"{out} exists. Remove it, or pick another path.")
     if not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK | os.X_OK)):
         raise InputError(f"{out} cannot be written. Pick a folder that exists and is writable.")
-    options = {"max_tokens": 24, "seed": 0, **shared.request()}
+    options = {"max_tokens": 24, "seed": 0, **shared.request_options()}
     cases = read_cases(prompts) if prompts else builtin_cases()
     llm = replace(shared, draft=["self:skip"], subdraft=None).load()
     usable = []
@@ -49,7 +49,7 @@ def skip_search(
         except InputError as error:
             note(f"Skipping {case.place}: {error}")
     if not usable:
-        raise InputError("The model can take none of the prompts. Give others.")
+        raise InputError("Every prompt was skipped. Give other --prompts.")
 
     search = SkipSearch(llm, usable[:: max(len(usable) // limit, 1)][:limit], raw, options)
     checkpoint, console = runner_of(llm).checkpoint, Console(stderr=True)
@@ -70,12 +70,12 @@ def skip_search(
             speedup = search.speedup(best.skipped)
             note(
                 f"The best of {tried} sets skips {len(best.skipped)} of {len(search.sublayers)} "
-                f"sublayers: {best.tokens_per_step:.2f} tokens a step, {speedup:.2f} times the "
+                f"sublayers: {best.tokens_per_step:.2f} tokens per step, {speedup:.2f} times the "
                 "speed of plain decoding."
             )
             if speedup < 1.05:
-                note("Skipping does not pay here. Let --draft be auto.")
+                note("Skipping layers gains under 5% here. Use --draft auto.")
     finally:  # Ctrl-C keeps the best so far.
         if best is None:
-            note("No set was measured in time, so the file holds the usual one.")
+            note("No set was measured in time, so the file holds the default set.")
         print(f"--draft {shlex.quote(f'self:skip={out}')}")

@@ -10,16 +10,17 @@ import typer
 from foredraft.core.results import Piece, Result, Stats
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COLORS = {"guess": "green", "correction": "red", "bonus": "blue"}
+_COLORS = {"guess": "green", "correction": "red", "bonus": "blue"}  # By origin.
+_LABELS = {"guess": "accepted draft token"}
 
 
-def inert(text: str) -> str:
-    """With the characters that would command a terminal spelt out."""
+def escape_controls(text: str) -> str:
+    """Escapes the control characters that a terminal would act on."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def note(text: str) -> None:
-    print(inert(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 class NoteHandler(logging.Handler):
@@ -27,14 +28,14 @@ class NoteHandler(logging.Handler):
         note(record.getMessage())
 
 
-def show(pieces: Iterable[Piece], color: bool, printed: list[str]) -> Result:
+def print_stream(pieces: Iterable[Piece], color: bool, printed: list[str]) -> Result:
     """Print a stream. `printed` keeps its text, should Ctrl-C end it early."""
     result = None
     try:
         for piece in pieces:
             printed.append(text := piece.text)
             if sys.stdout.isatty():
-                text = inert(text.replace("\r", ""))
+                text = escape_controls(text.replace("\r", ""))
             if color and text and piece.origin in _COLORS:
                 text = typer.style(text, fg=_COLORS[piece.origin])
             print(text, end="", flush=True)
@@ -43,24 +44,24 @@ def show(pieces: Iterable[Piece], color: bool, printed: list[str]) -> Result:
         print(flush=True)
     assert result is not None
     if color:
-        typer.echo(", ".join(typer.style(name, fg=fg) for name, fg in _COLORS.items()), err=True)
+        legend = (typer.style(_LABELS.get(name, name), fg=fg) for name, fg in _COLORS.items())
+        typer.echo(", ".join(legend), err=True)
     return result
 
 
-def point_out_loss(result: Result) -> None:
+def warn_if_lossy(result: Result) -> None:
     if not result.exact:
         note("Not exact: a lossy rule let the draft change this answer.")
 
 
-def report(stats: Stats, detailed: bool) -> None:
+def print_stats(stats: Stats, detailed: bool) -> None:
     line = (
         f"{stats.new_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, "
-        f"{stats.tokens_per_step:.2f} tokens a step"
+        f"{stats.tokens_per_step:.2f} tokens per step"
     )
     if stats.drafted:
-        line += (
-            f", {stats.accepted} of {stats.drafted} guesses accepted ({stats.acceptance_rate:.0%})"
-        )
+        line += f", {stats.accepted} of {stats.drafted} draft tokens accepted"
+        line += f" ({stats.acceptance_rate:.0%})"
     note(f"{line}; first token after {stats.prefill_seconds:.2f} s")
     if detailed:
         for name, each in stats.drafters.items():

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from foredraft.cli.options import Json, Shared, ShowStats, with_shared
-from foredraft.cli.terminal import inert, note, report
+from foredraft.cli.options import Json, SharedOptions, ShowStats, with_shared_options
+from foredraft.cli.terminal import escape_controls, note, print_stats
 from foredraft.core.defaults import DEFAULT_SPEECH_MODEL
 from foredraft.core.errors import InputError, require_one_of
 from foredraft.core.transcription import VTT_HEADER, TimedText, one_line, span, srt_cue, vtt_cue
@@ -25,43 +25,45 @@ _CUES: dict[str, Callable[[TimedText, int], str]] = {
 }
 
 
-@with_shared
+@with_shared_options
 def transcribe(
-    shared: Shared,
+    shared: SharedOptions,
     audio: Annotated[str, typer.Argument(help="A WAV, FLAC, MP3, OGG or M4A file.")],
     language: Annotated[
         str | None, typer.Option(help="The spoken one, by code or English name. Default: detected.")
     ] = None,
-    translate: Annotated[bool, typer.Option("--translate", help="Write it in English.")] = False,
+    translate: Annotated[bool, typer.Option("--translate", help="Translate to English.")] = False,
     timestamps: Annotated[bool, typer.Option("--timestamps", help="Time each phrase.")] = False,
-    form: Annotated[
+    output_format: Annotated[
         str | None, typer.Option("--format", help="text (default), srt, vtt or json.")
     ] = None,
     as_json: Json = False,
     stats: ShowStats = False,
 ) -> None:
-    """Write down the speech in an audio file."""
+    """Transcribe an audio file with a Whisper model."""
     from foredraft.api.llm import runner_of
     from foredraft.speech.transcriber import Transcriber, refuse_text_options, speech_request
 
-    if form is None:
-        form = "json" if as_json else "text"
-    require_one_of("--format", form, _FORMATS)
-    if as_json and form != "json":
-        raise InputError(f"There is both --json and --format {form}. Give only one.")
-    refuse_text_options(options := shared.request())
-    task = speech_request(audio, language, translate, timestamps or form in ("srt", "vtt"))
+    if output_format is None:
+        output_format = "json" if as_json else "text"
+    require_one_of("--format", output_format, _FORMATS)
+    if as_json and output_format != "json":
+        raise InputError(f"There is both --json and --format {output_format}. Give only one.")
+    refuse_text_options(options := shared.request_options())
+    request = speech_request(
+        audio, language, translate, timestamps or output_format in ("srt", "vtt")
+    )
     llm = shared.load(DEFAULT_SPEECH_MODEL, kind="speech")
-    transcriber = Transcriber(runner_of(llm), task, options)
+    transcriber = Transcriber(runner_of(llm), request, options)
 
-    form = "timed text" if form == "text" and timestamps else form
+    output_format = "timed text" if output_format == "text" and timestamps else output_format
     try:
-        _stream(transcriber, form, task.recording.seconds)
+        _stream(transcriber, output_format, request.recording.seconds)
     finally:  # Ctrl-C and a late error keep the windows that are done.
         result = transcriber.result()
-        if form == "json":
+        if output_format == "json":
             print(json.dumps(result.to_dict()))
-        elif form == "text" and result.text and not sys.stdout.isatty():
+        elif output_format == "text" and result.text and not sys.stdout.isatty():
             print()
     if not result.text and result.finish_reason == "stop" and not shared.stop:
         note("No speech was found.")
@@ -70,26 +72,26 @@ def transcribe(
     if not result.exact:
         note("Not exact: a lossy rule let the draft change this transcript.")
     if result.stats.new_tokens:
-        report(result.stats, stats)
+        print_stats(result.stats, stats)
 
 
-def _stream(transcriber: "Transcriber", form: str, seconds: float) -> None:
-    print(VTT_HEADER if form == "vtt" else "", end="", flush=True)
+def _stream(transcriber: "Transcriber", output_format: str, seconds: float) -> None:
+    print(VTT_HEADER if output_format == "vtt" else "", end="", flush=True)
     shown = 0
     with _progress(seconds) as update:
         for text in transcriber.windows():
-            if form in _CUES:
+            if output_format in _CUES:
                 fresh = enumerate(transcriber.segments[shown:], shown + 1)
-                text = "".join(_CUES[form](segment, number) for number, segment in fresh)
+                text = "".join(_CUES[output_format](segment, number) for number, segment in fresh)
                 shown = len(transcriber.segments)
             elif text and sys.stdout.isatty():  # The bar would overwrite an unfinished line.
-                text = inert(text.strip()) + "\n"
-            update(transcriber.position, "" if form == "json" else text)
+                text = escape_controls(text.strip()) + "\n"
+            update(transcriber.position, "" if output_format == "json" else text)
 
 
 @contextmanager
 def _progress(seconds: float) -> Iterator[Callable[[float, str], None]]:
-    """Gives a function that prints some text, and moves the bar to a position."""
+    """Yields a function that prints some text, and moves the bar to a position."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -1,1 +1,1 @@
-"""Holds an answer to a JSON schema or a Lark grammar, through llguidance in worker processes."""
+"""Constrained decoding with a JSON schema or a Lark grammar, by llguidance in worker processes."""

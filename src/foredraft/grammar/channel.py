@@ -19,7 +19,7 @@ from foredraft.core.errors import GrammarError, gist, shown
 
 
 class WorkerEndedError(GrammarError):
-    """The worker passed a limit, or llguidance crashed."""
+    """The worker exceeded a limit, or llguidance crashed."""
 
     def __init__(self, reason: str = "it is too complex for the time and memory allowed") -> None:
         super().__init__(reason)
@@ -44,7 +44,7 @@ class Channel:
                 [sys.executable, "-P", script, str(descriptor)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,  # llguidance's last words quote the grammar.
+                stderr=subprocess.DEVNULL,  # llguidance's crash messages quote the grammar.
                 env=os.environ | {"PYTHONPATH": path},
                 pass_fds=[descriptor],
                 start_new_session=True,  # Ctrl-C at the terminal is not for it.
@@ -53,16 +53,16 @@ class Channel:
         return cls(ours)
 
     def branch(self) -> "Channel":
-        """To a new child or matcher of this worker."""
+        """Opens a channel to a new child process or matcher of this worker."""
         ours, theirs = _socket_pair()
         channel, own = Channel(ours), socket.socket(fileno=os.dup(self._connection.fileno()))
-        with theirs, own, _noticing_the_end():
+        with theirs, own, _detecting_exit():
             own.setblocking(True)
             socket.send_fds(own, [b"+"], [theirs.fileno()])
         return channel
 
     def send(self, **fields: Any) -> None:
-        with _noticing_the_end():
+        with _detecting_exit():
             self._connection.send_bytes(json.dumps(fields).encode())
 
     def is_readable(self, seconds: float = 0) -> bool:
@@ -70,7 +70,7 @@ class Channel:
         return bool(self._poller.poll(None if seconds == math.inf else 1000 * seconds))
 
     def receive(self) -> tuple[dict[str, Any], bytes]:
-        with _noticing_the_end():
+        with _detecting_exit():
             line, _, mask = self._connection.recv_bytes().partition(b"\n")
         if "error" in (fields := json.loads(line)):
             raise GrammarError(_reason(fields["error"]))
@@ -88,7 +88,7 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 @contextmanager
-def _noticing_the_end() -> Iterator[None]:
+def _detecting_exit() -> Iterator[None]:
     try:
         yield
     except (EOFError, ConnectionError):

@@ -1,4 +1,4 @@
-"""Compiles grammars for one tokenizer, and keeps those that were used last."""
+"""Compiles grammars for one tokenizer, with an LRU cache."""
 
 import copy
 import threading
@@ -13,29 +13,30 @@ from foredraft.core.machine import free_memory
 from foredraft.core.pausing import NotReadyError, seconds_left
 from foredraft.grammar.channel import Channel, WorkerEndedError
 
-_KEPT_GRAMMARS, _KEPT_BYTES = 16, 256 << 20
-_KEPT_VERDICTS = 4096
-_DOUBT_SECONDS = 60  # After which a crash is forgotten, since a lack of memory may have caused it.
-_LEAST_BYTES = 64 << 20  # That a worker may grow by, however little memory is free.
+_MAX_CACHED_GRAMMARS, _MAX_CACHED_BYTES = 16, 256 << 20
+_MAX_CACHED_OUTCOMES = 4096
+_CRASH_EXPIRY_SECONDS = 60  # A crash is cached only briefly, since low memory may have caused it.
+_MIN_GROWTH_BYTES = 64 << 20  # Allowed to a worker, however little memory is free.
 
 
 @dataclass(frozen=True)
-class Limits:
+class WorkerLimits:
     seconds: float  # Of CPU time, for one call.
     bytes: int  # Of growth, for the worker's whole life.
 
     def now(self) -> dict[str, float]:
-        room = max(free_memory() // 2, _LEAST_BYTES)
+        """Lowered to fit the memory that is free."""
+        room = max(free_memory() // 2, _MIN_GROWTH_BYTES)
         return {"seconds": self.seconds, "bytes": min(self.bytes, room)}
 
 
 # docs/limits.md states these.
-COMPILING = Limits(10, 256 << 20)
-MATCHING = Limits(2, 512 << 20)
-DRAFTING = Limits(0.5, 128 << 20)
+COMPILING = WorkerLimits(10, 256 << 20)
+MATCHING = WorkerLimits(2, 512 << 20)
+DRAFTING = WorkerLimits(0.5, 128 << 20)
 
 
-class Compiled:
+class CompiledGrammar:
     """A worker that holds one grammar. Threads that want the same one wait for one compilation."""
 
     def __init__(self, channel: Channel, grammar: str) -> None:
@@ -54,7 +55,7 @@ class Compiled:
         return not self.done or not (self._error or self.channel.is_readable())
 
     def wait(self) -> GrammarError | None:
-        """Gives the refusal, if there is one."""
+        """Returns the compile error, if there is one."""
         with self._lock:
             if self._grammar is not None:
                 self._error = WorkerEndedError()  # What other threads get, if Ctrl-C ends this.
@@ -76,21 +77,25 @@ class Compiler:
         self.end_tokens = frozenset(end_tokens)
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._worker: Channel | None = None
-        self._kept: OrderedDict[bytes, Compiled] = OrderedDict()  # The least recently used first.
-        self._verdicts: dict[bytes, tuple[GrammarError | None, float]] = {}  # And when.
+        self._cache: OrderedDict[bytes, CompiledGrammar] = (
+            OrderedDict()
+        )  # The least recently used first.
+        self._outcomes: dict[bytes, tuple[GrammarError | None, float]] = {}  # And when.
         self._lock = threading.Lock()
 
-    def compile(self, grammar: str) -> Compiled:
+    def compile(self, grammar: str) -> CompiledGrammar:
         """Raises `NotReadyError` if the caller cannot wait, and the outcome is not known yet."""
         key = _digest(grammar)
         with self._lock:
-            self._require_no_refusal(key)
-            compiled = self._kept.get(key)
+            self._raise_cached_error(key)
+            compiled = self._cache.get(key)
             if not (compiled and compiled.usable and compiled.done) and not seconds_left():
                 raise NotReadyError
             if compiled is None or not compiled.usable:
-                compiled = self._kept[key] = Compiled(self._started().branch(), grammar)
-            self._kept.move_to_end(key)
+                compiled = self._cache[key] = CompiledGrammar(
+                    self._tokenizer_worker().branch(), grammar
+                )
+            self._cache.move_to_end(key)
         try:
             return self._finish(key, compiled)
         finally:
@@ -100,38 +105,46 @@ class Compiler:
         """Raises what `compile` would, but keeps no worker."""
         key = _digest(grammar)
         with self._lock:
-            self._require_no_refusal(key)
-            if key in self._verdicts:
+            self._raise_cached_error(key)
+            if key in self._outcomes:
                 return
             if not seconds_left():
                 raise NotReadyError
-            trial = Compiled(self._started().branch(), grammar)
+            trial = CompiledGrammar(self._tokenizer_worker().branch(), grammar)
         self._finish(key, trial)
 
-    def _finish(self, key: bytes, compiled: Compiled) -> Compiled:
-        refusal = compiled.wait()
+    def _finish(self, key: bytes, compiled: CompiledGrammar) -> CompiledGrammar:
+        failure = compiled.wait()
         with self._lock:
-            if len(self._verdicts) >= _KEPT_VERDICTS:
-                self._verdicts.clear()
-            self._verdicts[key] = refusal, time.monotonic()
-        if refusal:
-            raise copy.copy(refusal)
+            if len(self._outcomes) >= _MAX_CACHED_OUTCOMES:
+                self._outcomes.clear()
+            self._outcomes[key] = failure, time.monotonic()
+        if failure:
+            raise copy.copy(failure)
         return compiled
 
-    def _require_no_refusal(self, key: bytes) -> None:
-        refusal, when = self._verdicts.get(key, (None, 0))
-        if isinstance(refusal, WorkerEndedError) and time.monotonic() > when + _DOUBT_SECONDS:
-            del self._verdicts[key]
-        elif refusal:
-            raise copy.copy(refusal)  # A traceback would keep its whole request alive.
+    def _raise_cached_error(self, key: bytes) -> None:
+        failure, when = self._outcomes.get(key, (None, 0))
+        if (
+            isinstance(failure, WorkerEndedError)
+            and time.monotonic() > when + _CRASH_EXPIRY_SECONDS
+        ):
+            del self._outcomes[key]
+        elif failure:
+            raise copy.copy(failure)  # A traceback would keep its whole request alive.
 
     def _evict(self) -> None:
         with self._lock:
-            kept = self._kept = OrderedDict(item for item in self._kept.items() if item[1].usable)
-            while len(kept) > _KEPT_GRAMMARS or sum(c.bytes for c in kept.values()) > _KEPT_BYTES:
-                kept.popitem(last=False)
+            cache = self._cache = OrderedDict(
+                item for item in self._cache.items() if item[1].usable
+            )
+            while (
+                len(cache) > _MAX_CACHED_GRAMMARS
+                or sum(c.bytes for c in cache.values()) > _MAX_CACHED_BYTES
+            ):
+                cache.popitem(last=False)
 
-    def _started(self) -> Channel:
+    def _tokenizer_worker(self) -> Channel:
         if self._worker is None or self._worker.is_readable():
             tokenizer, ends = self._tokenizer(), sorted(self.end_tokens) or None
             try:
@@ -146,7 +159,7 @@ class Compiler:
             except GrammarError as error:
                 raise GrammarError(
                     f"llguidance cannot read this model's tokenizer: {error.reason}",
-                    cure="Leave it out, or pick another model.",
+                    cure="Remove it, or pick another model.",
                 ) from error
             self._worker = worker
         return self._worker

@@ -1,4 +1,4 @@
-"""A grammar as a constraint on the target's scores, and as one on the drafters'.
+"""A grammar as a token mask on the target's logits, and as one on the drafters'.
 
 The two never share a matcher. llguidance gives each a budget that depends on all that it has
 parsed, so draft tokens could otherwise make a request fail that plain decoding answers.
@@ -15,11 +15,11 @@ from foredraft.core.pausing import NotReadyError, waiting_at_most
 from foredraft.core.scores import beside
 from foredraft.grammar.channel import WorkerEndedError
 from foredraft.grammar.compiler import DRAFTING, MATCHING, Compiler
-from foredraft.grammar.matcher import Matcher, MatcherWorker, Question, Reply
+from foredraft.grammar.matcher import Matcher, MatcherWorker, MatchResult, Query
 
 
 class Grammar:
-    """One request's grammar, in llguidance's Lark or JSON. Its answers share two workers."""
+    """One request's grammar, in llguidance's Lark or JSON. Its sequences share two workers."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -35,7 +35,7 @@ class Grammar:
         return self._workers[compiler]
 
     def constraint(self, compiler: Compiler, start: int) -> "TargetConstraint":
-        """For one answer, from the position `start` of its text on."""
+        """For one sequence, whose output begins at position `start`."""
         target, drafts = self.compile(compiler)
         ends = compiler.end_tokens
         return TargetConstraint(target, ends, start, DraftConstraint(drafts, ends, start))
@@ -58,27 +58,27 @@ class TargetConstraint:
 
     def __call__(self, scores: Logits, text: list[int]) -> None:
         # Otherwise it is a forced first token, or a draft token that the target never reaches.
-        if len(text) >= self._start and (reply := self._mask(text[self._start :])):
-            _apply(reply.mask, scores)
+        if len(text) >= self._start and (result := self._mask(text[self._start :])):
+            _apply(result.mask, scores)
 
     def close(self) -> None:
         self._matcher.close()
         self.for_drafts.close()
 
-    def _mask(self, tokens: list[int]) -> Reply | None:
+    def _mask(self, tokens: list[int]) -> MatchResult | None:
         matcher = self._matcher
         try:
             for end in range(matcher.deepest + 1, len(tokens)):  # After a fresh start.
-                if matcher.ask("mask", tokens[:end]) is None:
+                if matcher.query("mask", tokens[:end]) is None:
                     return None
-            return matcher.ask("mask", tokens)
+            return matcher.query("mask", tokens)
         except GrammarError as error:
-            # Another branch or another answer may have been the cause, so it parses afresh. After
-            # a crash the answers stay together, or each might take all the memory allowed.
+            # Another branch or another sequence may have been the cause, so it parses again. After
+            # a crash the sequences still share a worker, or each might take all the memory allowed.
             matcher.close()
             crashed = isinstance(error, WorkerEndedError)
             self._matcher = Matcher(
-                self._worker if crashed else self._worker.twin(), self.end_tokens
+                self._worker if crashed else self._worker.fresh_copy(), self.end_tokens
             )
             if self._retried:
                 raise
@@ -92,36 +92,36 @@ class DraftConstraint:
     def __init__(self, worker: MatcherWorker, end_tokens: frozenset[int], start: int) -> None:
         self._end_token, self._start = min(end_tokens), start
         self._matcher: Matcher | None = Matcher(worker, end_tokens)
-        self.patient = False  # It waits for its worker, since the drafts bear on the tokens.
+        self.patient = False  # Always wait for the worker: set when drafts affect the output.
         self._forced: tuple[int, list[int]] = (0, [])  # A position, and a text forced from there.
 
     def __call__(self, scores: Logits, text: list[int]) -> None:
-        if reply := self._ask("mask", text):
-            _apply(reply.mask, scores)
+        if result := self._query("mask", text):
+            _apply(result.mask, scores)
 
     def forced(self, text: list[int]) -> int | None:
         """The next token, if the grammar leaves no choice."""
         first, known = self._forced
         if first <= len(text) < len(known) and known[: len(text)] == text:
             return known[len(text)]
-        if (reply := self._ask("forced", text)) is None or reply.forced == []:
+        if (result := self._query("forced", text)) is None or result.forced == []:
             return None
-        if reply.forced is None:
+        if result.forced is None:
             return self._end_token
-        self._forced = len(text), text + reply.forced
-        return reply.forced[0]
+        self._forced = len(text), text + result.forced
+        return result.forced[0]
 
     def close(self) -> None:
         if self._matcher:
             self._matcher.close()
         self._matcher = None
 
-    def _ask(self, question: Question, text: list[int]) -> Reply | None:
+    def _query(self, query: Query, text: list[int]) -> MatchResult | None:
         if self._matcher and len(text) >= self._start:
             try:
                 waiting = waiting_at_most(math.inf) if self.patient else nullcontext()
                 with waiting, suppress(NotReadyError):
-                    return self._matcher.ask(question, text[self._start :])
+                    return self._matcher.query(query, text[self._start :])
             except (GrammarError, OSError):
                 self.close()
         return None
@@ -131,5 +131,5 @@ def _apply(mask: bytes, scores: Logits) -> None:
     bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(scores), bitorder="little")
     allowed = beside(scores, bits == 1)
     scores[~allowed] = -math.inf
-    if float(scores.max()) == -math.inf:  # It outranks the constraints before it.
+    if float(scores.max()) == -math.inf:  # The grammar overrides earlier constraints.
         scores[allowed] = 0

@@ -1,4 +1,4 @@
-"""JSON schemas, made fit for llguidance, which reads every number as a 64-bit float."""
+"""Prepares JSON schemas for llguidance, which reads every number as a 64-bit float."""
 
 import json
 import math
@@ -52,7 +52,7 @@ def with_exact_numbers(schema: Mapping[str, Any]) -> Schema:
 
 
 def subschemas(root: Schema) -> Iterator[Schema]:
-    """Each one that a value can meet, once. The caller may change it before its parts come."""
+    """Yields each reachable subschema once. The caller may change it before its children come."""
     waiting: list[Any] = [root]
     seen: dict[int, Any] = {}
     definitions: list[Any] = []

@@ -1,7 +1,7 @@
 """The processes in which llguidance runs. This file is a script, and imports nothing of Foredraft.
 
 A grammar can overflow llguidance's stack or allocate without end, when it is compiled or at any
-later token. So it runs only here, where the kernel ends a process that passes its limits.
+later token. So it runs only here, where the kernel ends a process that exceeds its limits.
 
     tokenizer -- forks --> compiled grammar -- forks --> one request's matchers
 
@@ -29,22 +29,22 @@ _NICENESS = 10  # Slow grammars get the time that the model leaves.
 
 
 def load_tokenizer(control: Connection) -> None:
-    task = json.loads(control.recv_bytes())
+    message = json.loads(control.recv_bytes())
     try:
-        tokenizer = LLTokenizer(**task)
+        tokenizer = LLTokenizer(**message)
     except ValueError as error:
         return _reply(control, error=str(error))
-    del task
+    del message
     _reply(control, end_tokens=tokenizer.eos_tokens)
     return _fork_on_request(control, lambda own: compile_grammar(own, tokenizer))
 
 
 def compile_grammar(control: Connection, tokenizer: LLTokenizer) -> None:
-    task = json.loads(control.recv_bytes())
-    before = _limit_growth(task["bytes"])
-    with _cpu_limit(task["seconds"]):
+    message = json.loads(control.recv_bytes())
+    before = _limit_growth(message["bytes"])
+    with _cpu_limit(message["seconds"]):
         quiet = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokenizer, task["grammar"], log_level=0, limits=quiet)
+        matcher = LLMatcher(tokenizer, message["grammar"], log_level=0, limits=quiet)
         matcher.compute_bitmask()  # Some grammars prove too large only now.
     if matcher.is_error():
         return _reply(control, error=matcher.get_error())
@@ -65,16 +65,18 @@ def run_matchers(control: Connection, compiled: LLMatcher) -> None:
                     return
                 selector.register(fresh, selectors.EVENT_READ, (fresh, compiled.deep_copy()))
                 continue
-            line, matcher = key.data
+            connection, matcher = key.data
             try:
                 with _cpu_limit(limits["seconds"]):
-                    _answer(line, matcher, **json.loads(line.recv_bytes()))
+                    _handle_query(connection, matcher, **json.loads(connection.recv_bytes()))
             except (EOFError, OSError):
-                selector.unregister(line)
-                line.close()
+                selector.unregister(connection)
+                connection.close()
 
 
-def _answer(line: Connection, matcher: LLMatcher, back: int, tokens: list[int], want: str) -> None:
+def _handle_query(
+    connection: Connection, matcher: LLMatcher, back: int, tokens: list[int], want: str
+) -> None:
     if back:
         matcher.rollback(back)
     consumed = matcher.try_consume_tokens(tokens) if tokens else 0
@@ -84,13 +86,13 @@ def _answer(line: Connection, matcher: LLMatcher, back: int, tokens: list[int], 
     elif consumed == len(tokens) and not matcher.is_stopped():
         forced = matcher.compute_ff_tokens()
     if matcher.is_error():
-        _reply(line, error=matcher.get_error())
+        _reply(connection, error=matcher.get_error())
     else:
-        _reply(line, mask, consumed=consumed, forced=forced)
+        _reply(connection, mask, consumed=consumed, forced=forced)
 
 
-def _reply(line: Connection, mask: bytes = b"", **fields: Any) -> None:
-    line.send_bytes(json.dumps(fields).encode() + b"\n" + mask)
+def _reply(connection: Connection, mask: bytes = b"", **fields: Any) -> None:
+    connection.send_bytes(json.dumps(fields).encode() + b"\n" + mask)
 
 
 def _fork_on_request(control: Connection, run: Callable[[Connection], None]) -> None:
@@ -119,7 +121,7 @@ def _size() -> int:
 
 
 def _limit_growth(allowed: int) -> int:
-    """Gives the present size."""
+    """Returns the current size."""
     size, (_, hard) = _size(), resource.getrlimit(resource.RLIMIT_AS)
     with suppress(ValueError, OSError):  # The hard limit is lower, or the system has none.
         resource.setrlimit(resource.RLIMIT_AS, (size + allowed, hard))

@@ -20,7 +20,7 @@ Names = Name | Sequence[Name] | MakeDrafter
 
 
 class RequestOptions(TypedDict, total=False):
-    """None, like leaving one out, means the default."""
+    """None is the same as omitting the option."""
 
     max_tokens: int | None
     min_tokens: int | None

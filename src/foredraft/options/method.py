@@ -1,4 +1,4 @@
-"""How to speculate, and which choices go together. It is judged before anything is loaded."""
+"""The speculative decoding method: drafters, draft length and verification rule."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -16,7 +16,7 @@ SKIP = "self:skip"
 DraftChoice = str | Module | Model
 Gamma = int | Literal["auto"]
 
-# The rule that each setting belongs to.
+# The verification rule that each setting belongs to.
 RULE_OF = {each.name: name for name, rule in RULES.items() for each in fields(rule) if each.init}
 
 
@@ -26,10 +26,10 @@ class Method:
 
     draft: tuple[DraftChoice, ...] = ("auto",)
     subdraft: tuple[DraftChoice, ...] = ()
-    custom: MakeDrafter | None = None  # In the place of `draft`.
+    custom: MakeDrafter | None = None  # Replaces `draft`.
     gamma: Gamma = "auto"
     verify: str | Verifier = "match"
-    settings: Mapping[str, Any] = field(default_factory=dict)  # Of the rule.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Of the verification rule.
 
     def updated(self, options: Mapping[str, Any]) -> "Method":
         given = {k: options[k] for k in ("draft", "subdraft", "gamma", "verify") if k in options}
@@ -57,14 +57,14 @@ class Method:
     def require_consistent(self) -> None:
         for option, names in (("draft", self.draft), ("subdraft", self.subdraft)):
             if "none" in names and len(names) > 1:
-                raise InputError(f"{option} cannot be both none and a drafter. Leave one out.")
+                raise InputError(f"{option} cannot be both none and a drafter. Remove one.")
             if not all(isinstance(name, DraftChoice) for name in names):
                 raise InputError("A drafter of your own works alone. Give it as the only draft.")
         models = [name for name in self.draft if name == "auto" or is_model(name)]
         if any(name != "none" for name in self.subdraft) and not models:
             raise InputError(
                 "subdraft speeds up a draft model, but draft names none. Set draft to a model or "
-                "to self:int4, or leave subdraft out."
+                "to self:int4, or remove subdraft."
             )
         for name in self.subdraft:
             if name in self.draft and is_model(name):
@@ -73,7 +73,7 @@ class Method:
             if RULE_OF[key] != self.verify:
                 raise InputError(
                     f"{key} is a setting of the lossy rule {RULE_OF[key]}. Set verify to "
-                    f"{RULE_OF[key]}, or leave {key} out.",
+                    f"{RULE_OF[key]}, or remove {key}.",
                     option=key,
                 )
         if self.lossy and len(models) > 1:

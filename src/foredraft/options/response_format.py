@@ -1,4 +1,4 @@
-"""The form that an answer must have: a JSON schema, bare or as OpenAI's API wraps it."""
+"""Checks `response_format`: a JSON schema, bare or as OpenAI's API wraps it."""
 
 import json
 from collections.abc import Mapping

@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
 from importlib.resources import files
 
 from anyio import CapacityLimiter, to_thread
@@ -14,13 +13,14 @@ from starlette.exceptions import HTTPException
 
 from foredraft.server import limits
 from foredraft.server.choices import ChatChoice, Choice, TextChoice
-from foredraft.server.completions import CompletionRequest, chat_job, completion_job
-from foredraft.server.errors import Refusal
-from foredraft.server.gate import Gate, Seats
+from foredraft.server.config import ServerConfig
+from foredraft.server.errors import APIError
 from foredraft.server.metrics import Metrics
-from foredraft.server.models import Served, chosen, named
-from foredraft.server.replies import Reply
-from foredraft.server.wire import Json, json_response
+from foredraft.server.middleware import Capacity, RequestMiddleware
+from foredraft.server.models import ServedModel, find_model, select_model
+from foredraft.server.preprocessing import PreparedRequest, prepare_chat, prepare_completion
+from foredraft.server.responses import ResponseBuilder
+from foredraft.server.serialization import Json, json_response
 
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _PAGE = {
@@ -35,29 +35,22 @@ _PAGE_HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class Policy:
-    api_key: str | None = None
-    max_batch: int = 32
-    max_queue: int = 256
-
-
 class Service:
-    def __init__(self, models: Sequence[Served], policy: Policy) -> None:
+    def __init__(self, models: Sequence[ServedModel], config: ServerConfig) -> None:
         self.models, self.metrics = models, Metrics(models)
-        self._policy, self._started = policy, int(time.time())
-        # Recordings get threads of their own, or a crowd of them would hold up every prompt.
-        self._listeners = CapacityLimiter(policy.max_batch)
+        self._config, self._started = config, int(time.time())
+        # Transcriptions have their own threads, so that they cannot block tokenization.
+        self._audio_threads = CapacityLimiter(config.max_batch)
         # So do new grammars, which also bounds the memory that compiling them takes.
-        self._compilers = CapacityLimiter(limits.COMPILATIONS)
+        self._grammar_threads = CapacityLimiter(limits.COMPILATIONS)
 
     def app(self, exposed: CollectorRegistry | None = None) -> FastAPI:
-        """`exposed` is what /metrics shows, if that is more than this process's figures."""
+        """/metrics shows `exposed` if it is given, and otherwise this process's metrics."""
         app = FastAPI(lifespan=self._lifespan, openapi_url=None, redirect_slashes=False)
-        app.post("/v1/chat/completions")(self._generation(chat_job, ChatChoice))
-        app.post("/v1/completions")(self._generation(completion_job, TextChoice))
+        app.post("/v1/chat/completions")(self._generation(prepare_chat, ChatChoice))
+        app.post("/v1/completions")(self._generation(prepare_completion, TextChoice))
         for path in _UPLOADS:
-            app.post(path)(self._dictation)
+            app.post(path)(self._transcribe)
         app.get("/v1/models")(self._list)
         app.get("/v1/models/{name:path}")(self._describe)
         app.api_route("/health", methods=["GET", "HEAD"])(self.health)
@@ -69,20 +62,20 @@ class Service:
             registry = exposed or self.metrics.registry
             return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-        app.exception_handler(HTTPException)(_unrouted)
+        app.exception_handler(HTTPException)(_http_error)
         app.add_middleware(
-            Gate,
-            api_key=self._policy.api_key,
+            RequestMiddleware,
+            api_key=self._config.api_key,
             public=("/health", *_PAGE),
             uploads=_UPLOADS,
-            seats=Seats(self._policy.max_batch + self._policy.max_queue),
+            capacity=Capacity(self._config.max_batch + self._config.max_queue),
             metrics=self.metrics,
         )
         return app
 
     async def health(self) -> Response:
         if not all(model.runner.scheduler.alive for model in self.models):
-            raise Refusal(503, "The engine has stopped. Restart the server.")
+            raise APIError(503, "The engine has stopped. Restart the server.")
         return json_response({"status": "ok"})
 
     @asynccontextmanager
@@ -93,37 +86,48 @@ class Service:
             yield
 
     def _generation(
-        self, prepare: Callable[[bytes, Sequence[Served]], CompletionRequest], kind: type[Choice]
+        self,
+        prepare: Callable[[bytes, Sequence[ServedModel]], PreparedRequest],
+        choice_type: type[Choice],
     ) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            body = b"".join([chunk async for chunk in request.stream()])
+            raw = b"".join([chunk async for chunk in request.stream()])
             arrived = time.perf_counter()
-            job = await run_in_threadpool(prepare, body, self.models)
-            visit = request.scope["visit"]
-            visit.seat(len(job.prompts) * job.asked.n)
-            if (orders := await run_in_threadpool(job.orders_at_once)) is None:
-                orders = await to_thread.run_sync(job.orders, limiter=self._compilers)
-            return await Reply(job, orders, kind, visit, self.metrics, arrived).response()
+            prepared = await run_in_threadpool(prepare, raw, self.models)
+            context = request.scope["context"]
+            context.reserve(len(prepared.prompts) * prepared.body.n)
+            if (requests := await run_in_threadpool(prepared.requests_if_ready)) is None:
+                requests = await to_thread.run_sync(
+                    prepared.requests, limiter=self._grammar_threads
+                )
+            return await ResponseBuilder(
+                prepared, requests, choice_type, context, self.metrics, arrived
+            ).response()
 
         return generate
 
-    async def _dictation(self, request: Request) -> Response:
-        chosen(self.models, None, speech=True)  # Without one, the upload need not be read.
+    async def _transcribe(self, request: Request) -> Response:
+        select_model(self.models, None, speech=True)  # Fails before the upload is read.
         # Imported here, so that text models never load FFmpeg.
-        from foredraft.server.speech import Dictation
+        from foredraft.server.transcriptions import TranscriptionHandler
 
-        translate, visit = request.scope["path"].endswith("translations"), request.scope["visit"]
+        translate, context = (
+            request.scope["path"].endswith("translations"),
+            request.scope["context"],
+        )
         async with request.form(max_files=1, max_fields=32, max_part_size=2**16) as form:
-            dictation = await run_in_threadpool(Dictation, form, self.models, translate, visit)
-        return await dictation.response(self._listeners, self.metrics)
+            handler = await run_in_threadpool(
+                TranscriptionHandler, form, self.models, translate, context
+            )
+        return await handler.response(self._audio_threads, self.metrics)
 
     async def _list(self) -> Response:
         return json_response({"object": "list", "data": list(map(self._card, self.models))})
 
     async def _describe(self, name: str) -> Response:
-        return json_response(self._card(named(self.models, name)))
+        return json_response(self._card(find_model(self.models, name)))
 
-    def _card(self, model: Served) -> Json:
+    def _card(self, model: ServedModel) -> Json:
         kind = "speech" if model.speech else "chat" if model.tokenizer.has_chat_template else "text"
         card = {"id": model.name, "object": "model", "created": self._started}
         return {**card, "owned_by": "foredraft", "kind": kind}
@@ -138,11 +142,11 @@ def _static(name: str, kind: str) -> Callable[[], Awaitable[Response]]:
     return send
 
 
-async def _unrouted(request: Request, error: HTTPException) -> Response:
-    """Starlette's own refusals: of a path, a method or a form."""
+async def _http_error(request: Request, error: HTTPException) -> Response:
+    """Starlette's own errors (a bad path, method or form), in OpenAI's format."""
     message = f"{request.method} {request.scope['path'][:80]}: {error.detail.rstrip('.')}."
     if error.status_code == 404:
         message += " OpenAI's routes are under /v1, so end the client's base URL with that."
-    response = Refusal(error.status_code, message).response()
+    response = APIError(error.status_code, message).response()
     response.headers.update(error.headers or {})
     return response

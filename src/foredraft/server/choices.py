@@ -1,25 +1,25 @@
-"""One answer in OpenAI's shapes. A stream writes it a step at a time, and a plain reply at once."""
+"""Formats one sequence as an OpenAI choice: a step at a time for a stream, or else whole."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from foredraft.core.results import Piece
-from foredraft.server.completions import CompletionRequest
-from foredraft.server.wire import Json
+from foredraft.server.preprocessing import PreparedRequest
+from foredraft.server.serialization import Json
 
-_IMPOSSIBLE = -9999.0  # OpenAI's log-probability for it, since JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
 
 
 class Choice:
     id_prefix: str
-    whole_kind: str
-    chunk_kind: str
+    response_object: str
+    chunk_object: str
 
-    def __init__(self, job: CompletionRequest, index: int) -> None:
-        self._job, self._index = job, index
+    def __init__(self, prepared: PreparedRequest, index: int) -> None:
+        self._prepared, self._index = prepared, index
 
-    def opening(self) -> Json | None:
+    def first_chunk(self) -> Json | None:
         return None
 
     def write(self, pieces: Sequence[Piece]) -> Json:
@@ -29,15 +29,15 @@ class Choice:
             "logprobs": self._logprobs(pieces) if pieces[0].logprob else None,
             "finish_reason": result.finish_reason if result else None,
         }
-        if self._job.asked.trace:
+        if self._prepared.body.trace:
             tokens = [
                 {"id": p.token_id, "text": p.text, "origin": p.origin, "drafter": p.drafter or None}
                 for p in pieces
             ]
             choice["trace"] = {"tokens": tokens, "stats": asdict(result.stats) if result else None}
-        return choice | self._said(pieces)
+        return choice | self._content(pieces)
 
-    def _said(self, pieces: Sequence[Piece]) -> Json:
+    def _content(self, pieces: Sequence[Piece]) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:
@@ -53,50 +53,54 @@ class Choice:
 
     def _token(self, token: int, logprob: float) -> Json:
         """A special token has a name, but no bytes in the text."""
-        tokenizer = self._job.model.tokenizer
+        tokenizer = self._prepared.model.tokenizer
         spelling = tokenizer.token_bytes(token)
         return {
             "token": spelling.decode(errors="backslashreplace"),
-            "logprob": logprob if math.isfinite(logprob) else _IMPOSSIBLE,
+            "logprob": logprob if math.isfinite(logprob) else _MIN_LOGPROB,
             "bytes": list(spelling) if tokenizer.spelling([token]) else [],
         }
 
 
 class ChatChoice(Choice):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, response_object, chunk_object = (
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+    )
 
-    def __init__(self, job: CompletionRequest, index: int) -> None:
-        super().__init__(job, index)
-        self._reader = job.tools.reader() if job.tools else None
+    def __init__(self, prepared: PreparedRequest, index: int) -> None:
+        super().__init__(prepared, index)
+        self._parser = prepared.tools.parser() if prepared.tools else None
 
-    def opening(self) -> Json:
+    def first_chunk(self) -> Json:
         delta = {"role": "assistant", "content": ""}
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _said(self, pieces: Sequence[Piece]) -> Json:
-        reader, result = self._reader, pieces[-1].result
-        text = "".join(reader.add(piece) if reader else piece.text for piece in pieces)
-        rest, calls = reader.finish() if reader and result else ("", [])
-        streamed = self._job.asked.stream
+    def _content(self, pieces: Sequence[Piece]) -> Json:
+        parser, result = self._parser, pieces[-1].result
+        text = "".join(parser.add(piece) if parser else piece.text for piece in pieces)
+        rest, calls = parser.finish() if parser and result else ("", [])
+        streamed = self._prepared.body.stream
         message: Json = {} if streamed else {"role": "assistant", "refusal": None}
         message["content"] = text + rest or (None if calls else "")
         if calls:
             numbered = [{"index": index, **call} for index, call in enumerate(calls)]
             message["tool_calls"] = numbered if streamed else calls
-        said: Json = {"delta" if streamed else "message": message}
+        content: Json = {"delta" if streamed else "message": message}
         if calls and result and result.finish_reason == "stop":
-            said["finish_reason"] = "tool_calls"
-        return said
+            content["finish_reason"] = "tool_calls"
+        return content
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:
         return {"content": self._scored(pieces), "refusal": None}
 
 
 class TextChoice(Choice):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
     _offset = 0  # Characters so far.
 
-    def _said(self, pieces: Sequence[Piece]) -> Json:
+    def _content(self, pieces: Sequence[Piece]) -> Json:
         return {"text": "".join(piece.text for piece in pieces)}
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:

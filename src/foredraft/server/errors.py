@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from foredraft.core.errors import InputError, whereabouts
-from foredraft.server.wire import json_response
+from foredraft.server.serialization import json_response
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -16,7 +16,7 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 log = logging.getLogger("foredraft")
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -32,14 +32,17 @@ class Refusal(Exception):
         return json_response(self.body(), self.status, _HEADERS.get(self.status))
 
 
-def invalid(field: str, message: str, code: str | None = None) -> Refusal:
-    named = message if message.startswith(field) else f"{field}: {message}"
-    return Refusal(400, named, field, code)
+def bad_request(field: str, message: str, code: str | None = None) -> APIError:
+    text = message if message.startswith(field) else f"{field}: {message}"
+    return APIError(400, text, field, code)
 
 
 @contextmanager
-def blaming(field: str, fields: Mapping[str, str] | None = None) -> Iterator[None]:
-    """Pins a mistake on the option that it names, as `fields` calls it, or else on `field`."""
+def attributed_to(field: str, fields: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turns an `InputError` into a 400 for the option that it names, or else for `field`.
+
+    `fields` maps an option's name to that of the request's field.
+    """
     try:
         yield
     except InputError as error:
@@ -48,17 +51,17 @@ def blaming(field: str, fields: Mapping[str, str] | None = None) -> Iterator[Non
             field = (fields or {}).get(option, option)
             message = message.replace(option, field, 1)
         code = "context_length_exceeded" if "context holds" in message else None
-        raise invalid(field, message, code) from error
+        raise bad_request(field, message, code) from error
 
 
-def as_refusal(error: Exception) -> Refusal:
-    """What the client is told. An unforeseen error is logged, without what may quote a prompt."""
-    if isinstance(error, Refusal):
+def as_api_error(error: Exception) -> APIError:
+    """An unexpected error is logged without its message, which may quote a prompt."""
+    if isinstance(error, APIError):
         return error
     if isinstance(error, InputError):
-        return Refusal(400, str(error), error.option)
+        return APIError(400, str(error), error.option)
     if isinstance(error, MemoryError):
         log.error("Memory ran out during a request. Lower --max-batch or --prefix-cache-mb.")
-        return Refusal(503, "The server ran out of memory. Try again, or send less text.")
+        return APIError(503, "The server ran out of memory. Try again, or send less text.")
     log.error("A request failed with %s", whereabouts(error))
-    return Refusal(500, "The server failed on this request. Its log says where.")
+    return APIError(500, "The server failed on this request. Its log says where.")

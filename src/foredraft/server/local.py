@@ -1,4 +1,4 @@
-"""Serves from this process."""
+"""Serves from this process, with uvicorn."""
 
 import asyncio
 import logging
@@ -42,8 +42,8 @@ class Server(uvicorn.Server):
                         transport.abort()
 
 
-def bound(host: str, port: int) -> socket.socket:
-    """Taken before the model loads, so that a busy port costs no wait. It does not listen yet."""
+def bind(host: str, port: int) -> socket.socket:
+    """Called before the model loads, so that a busy port fails fast. It does not listen yet."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first.
@@ -58,15 +58,15 @@ def bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def announce(host: str, port: int, keyed: bool) -> None:
-    if not keyed and not ip_address(host).is_loopback:
+def log_address(host: str, port: int, has_api_key: bool) -> None:
+    if not has_api_key and not ip_address(host).is_loopback:
         log.warning("Anyone who can reach this port can use the model. Set --api-key to stop that.")
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("Serving at %s, with OpenAI's API at %s/v1", url, url)
 
 
-def run(service: Service, listener: socket.socket, keyed: bool) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests in hand are answered."""
+def run(service: Service, listener: socket.socket, has_api_key: bool) -> None:
+    """Serves until SIGTERM or Ctrl-C, and then finishes the requests in flight."""
     config = uvicorn.Config(
         service.app(),
         lifespan="on",
@@ -81,5 +81,5 @@ def run(service: Service, listener: socket.socket, keyed: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
-    announce(host, port, keyed)
+    log_address(host, port, has_api_key)
     server.run([listener])

@@ -1,4 +1,4 @@
-"""The models on offer. They are loaded before the server starts, and never by a request."""
+"""The served models. They are loaded before the server starts, and never by a request."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,17 +9,19 @@ from foredraft.api.llm import LLM, runner_of
 from foredraft.core.errors import shown
 from foredraft.hub.tokenizer import Tokenizer
 from foredraft.runner import Runner
-from foredraft.server.call_format import CallFormat, learned
-from foredraft.server.errors import Refusal, invalid
+from foredraft.server.errors import APIError, bad_request
+from foredraft.server.tools.formats import ToolCallFormat, infer_format
 
-_OPENAI_WHISPER = "whisper-1"  # Many clients can name no other.
+_OPENAI_WHISPER = "whisper-1"  # Many clients hard-code this name.
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     name: str
     llm: LLM
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Options that a request may change.
+    defaults: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Options that a request may override.
 
     @property
     def runner(self) -> Runner:
@@ -34,24 +36,24 @@ class Served:
         return self.runner.checkpoint.kind == "speech"
 
     @cached_property
-    def call_format(self) -> CallFormat | None:
-        return learned(self.tokenizer)
+    def call_format(self) -> ToolCallFormat | None:
+        return infer_format(self.tokenizer)
 
 
-def named(models: Sequence[Served], name: str) -> Served:
+def find_model(models: Sequence[ServedModel], name: str) -> ServedModel:
     for model in models:
         if name == model.name or (name == _OPENAI_WHISPER and model.speech):
             return model
     names = " or ".join(model.name for model in models)
     message = f"model {shown(name)} is not served here. Ask for {names}."
-    raise Refusal(404, message, "model", "model_not_found")
+    raise APIError(404, message, "model", "model_not_found")
 
 
-def chosen(models: Sequence[Served], name: str | None, speech: bool) -> Served:
-    for model in [named(models, name)] if name else models:
+def select_model(models: Sequence[ServedModel], name: str | None, speech: bool) -> ServedModel:
+    for model in [find_model(models, name)] if name else models:
         if model.speech == speech:
             return model
     kind = "speech" if speech else "text"
-    fitting = [model.name for model in models if model.speech == speech]
-    cure = f"Ask for {fitting[0]}." if fitting else "This server was started without one."
-    raise invalid("model", f"This route needs a {kind} model. {cure}")
+    matching = [model.name for model in models if model.speech == speech]
+    hint = f"Ask for {matching[0]}." if matching else "This server was started without one."
+    raise bad_request("model", f"This route needs a {kind} model. {hint}")

@@ -1,9 +1,8 @@
 """The server as a Ray Serve deployment."""
 
-import time
 from collections.abc import Callable, Sequence
 from ipaddress import ip_address
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from fastapi import FastAPI
@@ -11,57 +10,60 @@ from prometheus_client import CollectorRegistry, Metric
 from ray import serve
 
 from foredraft.core.errors import ForedraftError, ModelError, gist
-from foredraft.server.app import Policy, Service
-from foredraft.server.models import Served
-
-if TYPE_CHECKING:
-    from foredraft.server.cluster import Fleet
+from foredraft.server.app import Service
+from foredraft.server.config import DeploymentConfig, ServerConfig
+from foredraft.server.models import ServedModel
+from foredraft.server.replica_reports import ReplicaReports
 
 APPLICATION = "foredraft"
 
-_CHECK_SECONDS = 2
-_FORGET_SECONDS = 30
+_HEALTH_CHECK_SECONDS = 2
 _DRAIN_SECONDS = 3600
-_SPARE = 64  # Ray lets these through to a full replica, so that it refuses them in OpenAI's shape.
+# Ray passes this many more requests to a full replica, so that they get a 429 in OpenAI's format.
+_OVERFLOW_REQUESTS = 64
 
 
-def deploy(load: Callable[[], Sequence[Served]], policy: Policy, fleet: "Fleet") -> None:
+def deploy(
+    load: Callable[[], Sequence[ServedModel]], config: ServerConfig, deployment: DeploymentConfig
+) -> None:
     """Returns when the replicas are ready."""
     scaling = {
-        "min_replicas": fleet.replicas,
-        "max_replicas": fleet.max_replicas,
-        "target_ongoing_requests": fleet.target_load,
+        "min_replicas": deployment.replicas,
+        "max_replicas": deployment.max_replicas,
+        "target_ongoing_requests": deployment.target_load,
         "upscale_delay_s": 10,
     }
-    board: Any = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
+    reports: Any = ray.remote(num_cpus=0, max_restarts=-1)(ReplicaReports).remote()
     application = serve.deployment(
         serve.ingress()(Replica),
         autoscaling_config=scaling,
-        ray_actor_options={"num_cpus": fleet.cpus, "num_gpus": fleet.gpus},
-        max_ongoing_requests=policy.max_batch + policy.max_queue + _SPARE,
-        max_queued_requests=policy.max_queue + _SPARE,
+        ray_actor_options={"num_cpus": deployment.cpus, "num_gpus": deployment.gpus},
+        max_ongoing_requests=config.max_batch + config.max_queue + _OVERFLOW_REQUESTS,
+        max_queued_requests=config.max_queue + _OVERFLOW_REQUESTS,
         max_constructor_retry_count=2,
-        health_check_period_s=_CHECK_SECONDS,
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
         graceful_shutdown_wait_loop_s=0.5,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
-    ).bind(load, policy, board)
+    ).bind(load, config, reports)
     try:
         serve.run(application, name=APPLICATION)
     except RuntimeError as error:
-        raise ray.get(board.complaint.remote()) or ModelError(
-            f"The replicas did not start: {gist(error)}. Ray's logs, in serve/, say why."
+        raise ray.get(reports.startup_error.remote()) or ModelError(
+            f"The replicas did not start: {gist(error)}. See Ray's logs, in serve/."
         ) from error
 
 
 class Replica:
-    def __init__(self, load: Callable[[], Sequence[Served]], policy: Policy, board: Any) -> None:
+    def __init__(
+        self, load: Callable[[], Sequence[ServedModel]], config: ServerConfig, reports: Any
+    ) -> None:
         node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         if ip_address(node).is_loopback:
-            _confine(f"[{node}]:0" if ":" in node else f"{node}:0")
+            _bind_grpc_to(f"[{node}]:0" if ":" in node else f"{node}:0")
         try:
-            self._service, self._board = Service(load(), policy), board
+            self._service, self._reports = Service(load(), config), reports
         except ForedraftError as error:
-            ray.get(board.complain.remote(error))  # Ray would bury it in its logs.
+            ray.get(reports.set_startup_error.remote(error))  # Ray would only log it.
             raise
         self._name = serve.get_replica_context().replica_id.unique_id
 
@@ -72,54 +74,22 @@ class Replica:
 
     async def check_health(self) -> None:
         await self._service.health()
-        self._post()
+        self._report_metrics()
 
     def collect(self) -> list[Metric]:
-        """Every replica's figures, since a scrape reaches just one of them."""
-        self._post()
-        families: list[Metric] = ray.get(self._board.read.remote(), timeout=10)
+        """Every replica's metrics, since a scrape reaches just one of them."""
+        self._report_metrics()
+        families: list[Metric] = ray.get(self._reports.metrics.remote(), timeout=10)
         return families
 
-    def _post(self) -> None:
-        self._board.post.remote(self._name, list(self._service.metrics.registry.collect()))
+    def _report_metrics(self) -> None:
+        self._reports.set_metrics.remote(self._name, list(self._service.metrics.registry.collect()))
 
 
-def _confine(address: str) -> None:
+def _bind_grpc_to(address: str) -> None:
     """Once a replica is built, Ray opens a gRPC port for it on every interface, with no setting."""
     from ray.serve._private import replica  # noqa: PLC2701
 
     internals: Any = replica
     add_port = internals.add_port_to_grpc_server
     internals.add_port_to_grpc_server = lambda server, _: add_port(server, address)
-
-
-class Board:
-    """What replicas tell: their latest metrics, or why one could not start."""
-
-    def __init__(self) -> None:
-        self._posts: dict[str, tuple[float, list[Metric]]] = {}
-        self._complaint: ForedraftError | None = None
-
-    def complain(self, error: ForedraftError) -> None:
-        self._complaint = error
-
-    def complaint(self) -> ForedraftError | None:
-        return self._complaint
-
-    def post(self, replica: str, families: list[Metric]) -> None:
-        now = time.monotonic()
-        recent = {
-            name: post for name, post in self._posts.items() if now - post[0] < _FORGET_SECONDS
-        }
-        self._posts = {**recent, replica: (now, families)}
-
-    def read(self) -> list[Metric]:
-        merged: dict[str, Metric] = {}
-        for replica, (_, families) in self._posts.items():
-            for family in families:
-                blank = Metric(family.name, family.documentation, family.type)
-                merged.setdefault(family.name, blank).samples += [
-                    sample._replace(labels={**sample.labels, "replica": replica})
-                    for sample in family.samples
-                ]
-        return list(merged.values())

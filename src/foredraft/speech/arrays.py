@@ -67,11 +67,11 @@ def _by_channel(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _require_scaled(array: NDArray[Any]) -> None:
-    cure = "Scale it to floats from -1 to 1, or give it the type of its PCM, such as int16."
+    hint = "Scale it to floats from -1 to 1, or give it the type of its PCM, such as int16."
     if array.dtype.kind != "f":
-        raise InputError(f"An audio array of {array.dtype} has no known full scale. {cure}")
+        raise InputError(f"An audio array of {array.dtype} has no known full scale. {hint}")
     peak = max(float(array.max()), -float(array.min()))
     if not np.isfinite(peak):
         raise InputError("The audio array holds NaN or infinity. Replace those samples.")
     if peak > _MAX_PEAK:
-        raise InputError(f"The audio array reaches {peak:g}, where full scale is 1. {cure}")
+        raise InputError(f"The audio array reaches {peak:g}, where full scale is 1. {hint}")

@@ -37,7 +37,7 @@ def seconds_of(packet: "av.Packet[av.AudioStream]") -> float:
     return (packet.duration or 0) * float(packet.time_base or 0)
 
 
-def survey(
+def scan_packets(
     file: IO[bytes], container: InputContainer, stream: av.AudioStream
 ) -> tuple[float, str | None]:
     """The seconds that the packets hold, and what is wrong with the file, if anything is."""
@@ -51,19 +51,19 @@ def survey(
         held += seconds_of(packet)
         end = max(end, held, time + seconds_of(packet))
 
-    size, promised = os.fstat(file.fileno()).st_size, (stream.duration or 0) * unit
+    size, declared = os.fstat(file.fileno()).st_size, (stream.duration or 0) * unit
     if kind == "wav" and (missing := _missing_wav_bytes(file, size)):
-        return held, f"truncated: its header promises {missing:,} more bytes"
+        return held, f"truncated: its header declares {missing:,} more bytes"
     if kind == "ogg":
         if (granule := _last_ogg_granule(file, size)) is None:
             return held, "truncated: its last page is missing"
-        promised = granule * unit if len(container.streams) == 1 else 0
+        declared = granule * unit if len(container.streams) == 1 else 0
     if kind == "matroska" and len(container.streams) == 1:
-        promised = (container.duration or 0) / av.time_base
-    # Where no header gives a length, FFmpeg guesses one that fits the file's size.
-    guessed = kind == "mp3" and promised * (stream.bit_rate or 0) / 8 <= size - first_byte + 2048
-    if kind not in ("wav", "aac") and not guessed and promised > end + _SLACK_SECONDS:
-        return held, f"truncated: it ends at {clock(end)}, but should go on to {clock(promised)}"
+        declared = (container.duration or 0) / av.time_base
+    # Where no header gives a length, FFmpeg estimates one that fits the file's size.
+    estimated = kind == "mp3" and declared * (stream.bit_rate or 0) / 8 <= size - first_byte + 2048
+    if kind not in ("wav", "aac") and not estimated and declared > end + _SLACK_SECONDS:
+        return held, f"truncated: it ends at {clock(end)}, but should go on to {clock(declared)}"
     # Other containers may skip time on purpose.
     if kind in ("flac", "ogg") and (lost := end - max(start or 0, 0) - held) > 1 + held / 100:
         return held, f"damaged: {lost:.0f} seconds are missing from its middle"

@@ -1,4 +1,4 @@
-"""Asks a Whisper what one window of audio says."""
+"""Runs Whisper on one window of audio: language detection, no-speech detection and decoding."""
 
 import math
 import time
@@ -21,9 +21,9 @@ from foredraft.speech.window_stats import WindowStats
 
 # A window has no speech if the model finds that likely and is unsure of the words that it wrote,
 # or if it finds that possible and the sound is steady. whisper-tiny gives hiss as little as 0.4.
-_LIKELY, _POSSIBLE = 0.6, 0.1
-_UNSURE = -1.0  # A mean log-probability.
-_TOKENS_JUDGED = 24
+_NO_SPEECH_LIKELY, _NO_SPEECH_POSSIBLE = 0.6, 0.1
+_LOGPROB_THRESHOLD = -1.0  # A mean log-probability.
+_LOGPROB_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -37,50 +37,53 @@ class WhisperDecoder:
     def __init__(self, runner: Runner, language: str | None, translate: bool) -> None:
         checkpoint = runner.checkpoint
         self._runner, self._translate = runner, translate
-        self._dialect = WhisperTokens(
+        self._special = WhisperTokens(
             checkpoint.name,
             checkpoint.generation_config,
             checkpoint.tokenizer.vocabulary,
             checkpoint.start_tokens[0],
         )
-        self.language = self._dialect.settle(language, translate)
+        self.language = self._special.resolve_language(language, translate)
         self.stats = WindowStats()
         self.exact = True
 
-    def hear(
+    def decode(
         self,
         samples: Samples,
         loudness: Loudness,
         options: Mapping[str, Any],
         timed: bool,
-        lead: Sequence[int] = (),
+        overlap: Sequence[int] = (),
     ) -> WindowText | None:
-        """None if nobody speaks. `lead` is the first words, and is part of the first phrase."""
-        dialect, timestamps, source = (
-            self._dialect,
-            self._dialect.timestamps,
-            EncoderInput((), samples),
-        )
-        opening = self._scores([dialect.start], source)
-        doubt = 0.0
-        if dialect.no_speech is not None and not lead:
-            doubt = math.exp(log_softmax(opening)[dialect.no_speech])
-        if doubt > _POSSIBLE and loudness.steady:
+        """None if there is no speech. `overlap` is forced as the first phrase's first words."""
+        special, timestamps = self._special, self._special.timestamps
+        source = EncoderInput((), samples)
+        opening = self._logits([special.start], source)
+        no_speech = 0.0
+        if special.no_speech is not None and not overlap:
+            no_speech = math.exp(log_softmax(opening)[special.no_speech])
+        if no_speech > _NO_SPEECH_POSSIBLE and loudness.steady:
             return None
 
-        language = self.language or dialect.likeliest_language(opening)
-        prompt = dialect.prompt(language, self._translate, timed)
-        begun = [timestamps.zero, *lead] if lead else []
-        rules = (timestamps.rule(len(prompt)),) if timed else ()
+        language = self.language or special.detect_language(opening)
+        prompt = special.prompt(language, self._translate, timed)
+        begun = [timestamps.zero, *overlap] if overlap else []
+        constraints = (timestamps.constraint(len(prompt)),) if timed else ()
         encoded = TokenizedPrompt(
-            [*prompt, *begun], source=source, constraints=rules, likely_tokens=timestamps.tokens
+            [*prompt, *begun],
+            source=source,
+            constraints=constraints,
+            likely_tokens=timestamps.tokens,
         )
         pieces = list(self._runner.stream(self._runner.request(encoded, options)))
         result = pieces[-1].result
         assert result is not None
         self.stats.add(result.stats, pieces)
         self.exact &= result.exact
-        if doubt > _LIKELY and self._confidence(prompt, result.token_ids, source) < _UNSURE:
+        if (
+            no_speech > _NO_SPEECH_LIKELY
+            and self._mean_logprob(prompt, result.token_ids, source) < _LOGPROB_THRESHOLD
+        ):
             return None
 
         self.language = language
@@ -90,16 +93,16 @@ class WhisperDecoder:
             return WindowText(timestamps.phrases(tokens), result, ended)
         return WindowText([timestamps.phrase(0, None, tokens)], result, ended)
 
-    def _confidence(self, prompt: list[int], tokens: list[int], source: EncoderInput) -> float:
+    def _mean_logprob(self, prompt: list[int], tokens: list[int], source: EncoderInput) -> float:
         """The mean log-probability of the first words."""
-        chances = [
-            float(log_softmax(self._scores([*prompt, *tokens[:at]], source))[token])
-            for at, token in enumerate(tokens[:_TOKENS_JUDGED])
-            if token < self._dialect.timestamps.end_token
+        logprobs = [
+            float(log_softmax(self._logits([*prompt, *tokens[:at]], source))[token])
+            for at, token in enumerate(tokens[:_LOGPROB_TOKENS])
+            if token < self._special.timestamps.end_token
         ]
-        return fmean(chances) if chances else -math.inf
+        return fmean(logprobs) if logprobs else -math.inf
 
-    def _scores(self, tokens: list[int], source: EncoderInput) -> Logits:
+    def _logits(self, tokens: list[int], source: EncoderInput) -> Logits:
         started = time.perf_counter()
         scores = self._runner.logits_after(TokenizedPrompt(tokens, source=source))
         self.stats.listening_seconds += time.perf_counter() - started

@@ -15,7 +15,7 @@ class Downmix:
     """Averages the channels. FFmpeg's own downmix needs to know where each speaker stands.
 
     A miswired cable or a bad export inverts a channel, and the average is then silence. Such a
-    channel is turned back. Any other recording gets its plain average.
+    channel is inverted again. Any other recording gets its plain average.
     """
 
     def __init__(self) -> None:

@@ -14,12 +14,12 @@ from av.container import InputContainer
 
 from foredraft.core.errors import InputError, shown
 from foredraft.core.transcription import clock
-from foredraft.speech.containers import open_container, seconds_of, survey
+from foredraft.speech.containers import open_container, scan_packets, seconds_of
 from foredraft.speech.downmix import Downmix
 from foredraft.speech.recording import RATES, Samples, resampled
 
 _MAX_DAMAGED_SECONDS = 1.0
-_CURE = "Copy or download it again, or convert it with ffmpeg to keep what is left."
+_REPAIR_HINT = "Copy or download it again, or convert it with ffmpeg to keep what is left."
 
 log = logging.getLogger("foredraft")
 
@@ -29,9 +29,9 @@ class AudioFile:
         """Reads through the packets, so that a file cut short is refused before any work."""
         self._path = os.fspath(path)
         with self._opened() as file, open_container(file) as container:
-            self.seconds, fault = survey(file, container, self._stream(container))
+            self.seconds, fault = scan_packets(file, container, self._stream(container))
         if fault:
-            raise InputError(f"{self._path} is {fault}. {_CURE}")
+            raise InputError(f"{self._path} is {fault}. {_REPAIR_HINT}")
         if not self.seconds:
             raise InputError(f"{self._path} has a header but no audio. Record or copy it again.")
 
@@ -46,12 +46,12 @@ class AudioFile:
             try:
                 blocks = [block for frame in packet.decode() for block in mixer.mix(frame)]
             except av.FFmpegError as error:
-                # Players pass over a bad packet, such as the tag between two joined MP3s.
+                # Players skip a bad packet, such as the tag between two joined MP3s.
                 if not damaged:
                     log.warning("%s has a damaged spot at %s.", self._path, clock(position))
                 if (damaged := damaged + max(seconds_of(packet), 0.01)) > _MAX_DAMAGED_SECONDS:
                     raise InputError(
-                        f"{self._path} is too damaged to go on at {clock(position)}. {_CURE}"
+                        f"{self._path} is too damaged to go on at {clock(position)}. {_REPAIR_HINT}"
                     ) from error
                 gap = np.zeros(round(seconds_of(packet) * stream.rate), np.float32)
                 blocks = [(gap, stream.rate)]

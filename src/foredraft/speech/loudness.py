@@ -39,7 +39,7 @@ class Loudness:
     def silent(self, start: float, end: float) -> bool:
         return not (self._levels[_tick(start) : _tick(end) + 1] > _FLOOR).any()
 
-    def goes_on(self, time: float) -> bool:
+    def has_speech_after(self, time: float) -> bool:
         """Whether anything after this time is nearly as loud as what came before."""
         before, after = np.split(self._smooth, [max(_tick(time), 1)])
         return bool((after > before.max() * _SPEECH_SHARE).any())

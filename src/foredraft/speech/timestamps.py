@@ -1,4 +1,4 @@
-"""Whisper's timestamp tokens. A timed text is a row of phrases, each `<|start|> words <|end|>`."""
+"""Whisper's timestamp tokens. Timed text is a list of phrases, each `<|start|> words <|end|>`."""
 
 import math
 from dataclasses import dataclass
@@ -23,33 +23,35 @@ class Phrase:
 
 @dataclass(frozen=True)
 class Timestamps:
-    """The vocabulary runs: words, the end token, control tokens, `off`, and then the times."""
+    """The vocabulary's order: words, the end token, control tokens, `no_timestamps`, the times."""
 
     end_token: int
-    off: int  # <|notimestamps|>
-    latest_opening: int | None  # In ticks, for a window's first timestamp.
+    no_timestamps: int
+    max_initial_index: int | None  # In ticks: the latest value of a window's first timestamp.
 
     @property
     def zero(self) -> int:
-        return self.off + 1
+        return self.no_timestamps + 1
 
     @property
     def tokens(self) -> range:
         """All but the words."""
         return range(self.end_token, self.zero + _TIMES)
 
-    def rule(self, prompt_length: int) -> Constraint:
+    def constraint(self, prompt_length: int) -> Constraint:
         zero = self.zero
 
         def apply(scores: Logits, text: list[int]) -> None:
             written = text[prompt_length:]
             if not written:
                 scores[:zero] = -math.inf
-                if self.latest_opening is not None:
-                    scores[zero + self.latest_opening + 1 :] = -math.inf
+                if self.max_initial_index is not None:
+                    scores[zero + self.max_initial_index + 1 :] = -math.inf
                 return
-            scores[self.off : zero] = -math.inf
-            latest = next((token for token in reversed(written) if token >= zero), self.off)
+            scores[self.no_timestamps : zero] = -math.inf
+            latest = next(
+                (token for token in reversed(written) if token >= zero), self.no_timestamps
+            )
             if written[-1] < zero:  # Inside a phrase, which must take some time.
                 scores[zero : latest + 1] = -math.inf
             elif len(written) == 1 or written[-2] >= zero:  # Just opened.

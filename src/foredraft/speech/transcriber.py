@@ -15,13 +15,13 @@ from foredraft.speech.decoder import WhisperDecoder, WindowText
 from foredraft.speech.files import AudioFile
 from foredraft.speech.loudness import Loudness
 from foredraft.speech.recording import Recording, Samples
-from foredraft.speech.seams import Seam, before_loop, seam
+from foredraft.speech.stitching import WindowSplit, before_loop, split_window
 from foredraft.speech.timestamps import TICK, Phrase
 from foredraft.speech.whisper_tokens import language_code
 from foredraft.speech.window import AudioWindow
 
 _PAUSE_SHARE = 0.25  # Of a window: its end, in which to look for a pause.
-_SHORTEST_WINDOW = 4.0  # Seconds. A window that defeats the model is halved, down to about this.
+_SHORTEST_WINDOW = 4.0  # Seconds. A window that fails to decode is halved, down to about this.
 _MARGIN = 0.5  # Seconds of silence to leave around a sound.
 
 log = logging.getLogger("foredraft")
@@ -46,28 +46,26 @@ def speech_request(
     if not isinstance(audio, str | os.PathLike):
         return SpeechRequest(AudioArray(audio, sampling_rate), code, translate, timestamps)
     if sampling_rate is not None:
-        raise InputError("sampling_rate is for arrays. Leave it out, since a file has its own.")
+        raise InputError("sampling_rate is for arrays. Remove it: a file has its own.")
     return SpeechRequest(AudioFile(audio), code, translate, timestamps)
 
 
 def refuse_text_options(options: Mapping[str, Any]) -> None:
     for name in ("response_format", "logprobs"):
         if name in options:
-            raise InputError(
-                f"{name} is for text, not for a transcript. Leave it out.", option=name
-            )
+            raise InputError(f"{name} is for text, not for a transcript. Remove it.", option=name)
 
 
 class Transcriber:
-    def __init__(self, runner: Runner, task: SpeechRequest, options: Mapping[str, Any]) -> None:
+    def __init__(self, runner: Runner, request: SpeechRequest, options: Mapping[str, Any]) -> None:
         refuse_text_options(options)
         checkpoint = runner.checkpoint
         extractor = checkpoint.extractor
-        self._window = AudioWindow(task.recording, extractor.sampling_rate, extractor.n_samples)
-        self._decoder = WhisperDecoder(runner, task.language, task.translate)
-        self._decode = checkpoint.tokenizer.decode
-        self._timestamps, self._options = task.timestamps, options
-        self._lead: list[int] = []
+        self._window = AudioWindow(request.recording, extractor.sampling_rate, extractor.n_samples)
+        self._decoder = WhisperDecoder(runner, request.language, request.translate)
+        self._detokenize = checkpoint.tokenizer.decode
+        self._timestamps, self._options = request.timestamps, options
+        self._overlap: list[int] = []
         self._done = False
 
         self.segments: list[TimedText] = []
@@ -81,7 +79,7 @@ class Transcriber:
         return self._window.position
 
     def windows(self) -> Iterator[str]:
-        """Runs it, and gives the text that each window adds."""
+        """Transcribes, and yields the text that each window adds."""
         while not self._done:
             known = len(self._texts)
             self._step()
@@ -104,80 +102,82 @@ class Transcriber:
         samples, last = window.read()
         seconds, short = len(samples) / window.rate, last and not window.position
         if not len(samples) or (loudness := Loudness(samples, window.rate)).silent(0, seconds):
-            self._move(Seam([], seconds), seconds, last)
-        elif loudness.onset > 2 * _MARGIN and not short and not self._lead:
+            self._advance(WindowSplit([], seconds), seconds, last)
+        elif loudness.onset > 2 * _MARGIN and not short and not self._overlap:
             # The model must place its first timestamp near the window's start.
-            self._move(Seam([], loudness.onset - _MARGIN), seconds, last)
+            self._advance(WindowSplit([], loudness.onset - _MARGIN), seconds, last)
         elif short and not self._timestamps:
-            self._read_untimed(samples, loudness, seconds)
+            self._decode_untimed(samples, loudness, seconds)
         else:
-            self._read(samples if last else self._to_pause(samples), last)
+            self._decode_timed(samples if last else self._to_pause(samples), last)
 
-    def _read_untimed(self, samples: Samples, loudness: Loudness, seconds: float) -> None:
-        if heard := self._decoder.hear(samples, loudness, self._options, timed=False):
-            self._finish_with(heard, seconds)
+    def _decode_untimed(self, samples: Samples, loudness: Loudness, seconds: float) -> None:
+        if decoded := self._decoder.decode(samples, loudness, self._options, timed=False):
+            self._finish_with(decoded, seconds)
             if self._reason == "length" and "max_tokens" not in self._options:
                 log.warning("The text filled the model's context. Ask for timestamps to get all.")
-        self._move(Seam([], seconds), seconds, last=True)
+        self._advance(WindowSplit([], seconds), seconds, last=True)
 
-    def _read(self, samples: Samples, last: bool) -> None:
+    def _decode_timed(self, samples: Samples, last: bool) -> None:
         seconds, loudness = len(samples) / self._window.rate, Loudness(samples, self._window.rate)
         options = dict(self._options)
         if "max_tokens" in options:
             options["max_tokens"] -= len(self._tokens)
-        heard = self._decoder.hear(samples, loudness, options, timed=True, lead=self._lead)
-        if heard is None:
-            return self._move(Seam([], seconds), seconds, last)
-        spent = len(heard.result.token_ids) == options.get("max_tokens")
-        if not heard.ended and (spent or heard.result.finish_reason == "stop"):
-            return self._finish_with(heard, seconds)
+        decoded = self._decoder.decode(
+            samples, loudness, options, timed=True, overlap=self._overlap
+        )
+        if decoded is None:
+            return self._advance(WindowSplit([], seconds), seconds, last)
+        spent = len(decoded.result.token_ids) == options.get("max_tokens")
+        if not decoded.ended and (spent or decoded.result.finish_reason == "stop"):
+            return self._finish_with(decoded, seconds)
 
-        if (cut := seam(heard.phrases, heard.ended, loudness, seconds)) is None:
-            if seconds >= 2 * _SHORTEST_WINDOW and not self._lead:
-                return self._read(self._to_pause(samples[: len(samples) // 2]), last=False)
-            cut = self._salvage(heard.phrases[0], loudness, seconds)
-        self._ending = heard.result.token_ids[-1:] if heard.ended else []
-        # Whatever the model hears in dead silence, it has made up.
+        if (split := split_window(decoded.phrases, decoded.ended, loudness, seconds)) is None:
+            if seconds >= 2 * _SHORTEST_WINDOW and not self._overlap:
+                return self._decode_timed(self._to_pause(samples[: len(samples) // 2]), last=False)
+            split = self._recover(decoded.phrases[0], loudness, seconds)
+        self._ending = decoded.result.token_ids[-1:] if decoded.ended else []
+        # Text over digital silence is a hallucination.
         real = [
             phrase
-            for phrase in self._without_lead(cut.kept)
+            for phrase in self._without_overlap(split.kept)
             if not loudness.silent(phrase.start - _MARGIN, (phrase.end or seconds) + _MARGIN)
         ]
-        return self._move(replace(cut, kept=real), seconds, last)
+        return self._advance(replace(split, kept=real), seconds, last)
 
-    def _salvage(self, phrase: Phrase, loudness: Loudness, seconds: float) -> Seam:
-        if self._lead:  # Try again from the end of what is known, with a clean slate.
+    def _recover(self, phrase: Phrase, loudness: Loudness, seconds: float) -> WindowSplit:
+        if self._overlap:  # Try again from the end of the kept text, without an overlap.
             known = self.segments[-1].end - self.position if self.segments else 0
-            return Seam([], loudness.pause(known - _MARGIN, known + _MARGIN))
+            return WindowSplit([], loudness.pause(known - _MARGIN, known + _MARGIN))
         self._reason = "length"
-        log.warning("The model lost its way at %s. Words may be missing.", clock(self.position))
+        log.warning("Decoding failed at %s. Words may be missing.", clock(self.position))
         words = phrase.words[: before_loop(phrase.words)]
-        return Seam([Phrase(phrase.start, None, words, words)], seconds)
+        return WindowSplit([Phrase(phrase.start, None, words, words)], seconds)
 
-    def _finish_with(self, heard: WindowText, seconds: float) -> None:
-        room = len(heard.result.text)  # Which ends before any stop string.
-        for phrase in self._without_lead(heard.phrases):
-            text = self._decode(phrase.words)
-            self._write(phrase, text if heard.ended else text[:room], seconds)
+    def _finish_with(self, decoded: WindowText, seconds: float) -> None:
+        room = len(decoded.result.text)  # Which ends before any stop string.
+        for phrase in self._without_overlap(decoded.phrases):
+            text = self._detokenize(phrase.words)
+            self._append(phrase, text if decoded.ended else text[:room], seconds)
             room = max(room - len(text), 0)
-        self._ending = heard.result.token_ids[-1:] if heard.ended else []
-        self._reason, self._done = heard.result.finish_reason, True
+        self._ending = decoded.result.token_ids[-1:] if decoded.ended else []
+        self._reason, self._done = decoded.result.finish_reason, True
 
-    def _without_lead(self, phrases: list[Phrase]) -> list[Phrase]:
-        if not (self._lead and phrases):
+    def _without_overlap(self, phrases: list[Phrase]) -> list[Phrase]:
+        if not (self._overlap and phrases):
             return phrases
-        first, known = phrases[0], len(self._lead)
+        first, known = phrases[0], len(self._overlap)
         fresh = replace(first, tokens=first.tokens[1 + known :], words=first.words[known:])
         return [fresh, *phrases[1:]] if fresh.words else phrases[1:]
 
-    def _move(self, cut: Seam, seconds: float, last: bool) -> None:
-        for phrase in cut.kept:
-            self._write(phrase, self._decode(phrase.words), seconds)
-        self._window.advance(cut.advance)
-        self._lead = list(cut.lead)
-        self._done = last and cut.advance > seconds - TICK
+    def _advance(self, split: WindowSplit, seconds: float, last: bool) -> None:
+        for phrase in split.kept:
+            self._append(phrase, self._detokenize(phrase.words), seconds)
+        self._window.advance(split.advance)
+        self._overlap = list(split.overlap)
+        self._done = last and split.advance > seconds - TICK
 
-    def _write(self, phrase: Phrase, text: str, seconds: float) -> None:
+    def _append(self, phrase: Phrase, text: str, seconds: float) -> None:
         self._tokens += phrase.tokens
         if not text.strip():
             return

@@ -1,1 +1,1 @@
-"""Trains a draft towards its target. See docs/distill.md."""
+"""Distils a target model into a draft model. See docs/distill.md."""

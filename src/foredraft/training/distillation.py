@@ -1,4 +1,4 @@
-"""One run, from prompts to a measured draft. Each stage takes up where a killed run left it."""
+"""One run, from prompts to a measured draft. Each stage resumes where a killed run stopped."""
 
 import logging
 import shutil
@@ -17,15 +17,15 @@ from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.training import layers
 from foredraft.training.comparison import compare
 from foredraft.training.folders import Folders, write_report
-from foredraft.training.lesson import Lesson
 from foredraft.training.recipe import Progress, Recipe
 from foredraft.training.store import Store
 from foredraft.training.student import Student
+from foredraft.training.targets import SoftTargets
 from foredraft.training.teacher import Teacher
-from foredraft.training.trainer import Trained, Trainer
+from foredraft.training.trainer import Trainer, TrainingState
 from foredraft.workbench.prompt_files import Case
 
-_BATCH = 8  # Answers that are written, and then stored, together.
+_BATCH_SIZE = 8  # Answers that are generated, and then stored, together.
 _ALIKE = 0.95  # Tuned models add or rename a few special tokens.
 
 log = logging.getLogger("foredraft")
@@ -34,11 +34,11 @@ log = logging.getLogger("foredraft")
 def distill(
     recipe: Recipe, cases: Iterable[Case], out: Path, load: Callable[[], LLM], progress: Progress
 ) -> dict[str, Any]:
-    """Gives the report. `load` gives the target, once the paths and files have been checked."""
+    """Returns the report. `load` loads the target, once the paths and files have been checked."""
     folders = Folders(out)
     folders.claim()
     with folders.explained(), closing(Store(folders.answers)) as store:
-        run = _Run(recipe, folders, store, progress)
+        run = _DistillationRun(recipe, folders, store, progress)
         try:
             return run.finish(cases, load)
         finally:
@@ -46,7 +46,7 @@ def distill(
                 shutil.rmtree(folders.work, ignore_errors=True)
 
 
-class _Run:
+class _DistillationRun:
     def __init__(self, recipe: Recipe, folders: Folders, store: Store, progress: Progress) -> None:
         self._recipe, self._folders, self._store, self._progress = recipe, folders, store, progress
 
@@ -62,7 +62,7 @@ class _Run:
         store.read(cases, recipe.answered_with, resuming=self.begun)
         start = self._start()
         teacher = Teacher(llm := load(), recipe)
-        store.split(teacher.takes, recipe.holdout)
+        store.split(teacher.accepts, recipe.holdout)
         student = Student(start, recipe.device, recipe.threads or usable_cores())
         trainer = Trainer(student, recipe, folders)
         if self.begun:
@@ -105,27 +105,29 @@ class _Run:
         store, allowed = self._store, self._recipe.answering_seconds
         while (first := store.answered) < store.training and store.seconds < allowed:
             affordable = int((allowed - store.seconds) * first / store.seconds) if first else 1
-            numbers = range(first, store.training)[: min(max(affordable, 1), _BATCH)]
+            numbers = range(first, store.training)[: min(max(affordable, 1), _BATCH_SIZE)]
             started = time.perf_counter()
-            lessons = teacher.answer([teacher.encode(store.prompt(n)) for n in numbers], first)
-            store.add(lessons, time.perf_counter() - started)
+            targets = teacher.answer([teacher.encode(store.prompt(n)) for n in numbers], first)
+            store.add(targets, time.perf_counter() - started)
             done = min(max(store.answered / store.training, store.seconds / allowed), 1)
             self._progress("Answering", done, f"{store.answered:,} of {store.training:,} prompts")
 
     def _train(self, trainer: Trainer, student: Student, teacher: Teacher) -> None:
         recipe, store = self._recipe, self._store
 
-        def lessons(number: int, seen: int) -> tuple[TokenizedPrompt, Lesson]:
+        def example(number: int, seen: int) -> tuple[TokenizedPrompt, SoftTargets]:
             prompt = teacher.encode(store.prompt(number))
             if recipe.text == "target":
-                return prompt, store.lesson(number)
-            return prompt, teacher.score(prompt, student.write(prompt, teacher.terms(prompt, seen)))
+                return prompt, store.targets(number)
+            return prompt, teacher.score(
+                prompt, student.generate(prompt, teacher.sampling_params(prompt, seen))
+            )
 
         count = store.answered if recipe.text == "target" else store.training
         seconds = recipe.training_seconds(store.seconds)
-        trainer.train(lessons, count, seconds, teacher.temperature, self._progress)
+        trainer.train(example, count, seconds, teacher.temperature, self._progress)
 
-    def _summary(self, done: Trained) -> dict[str, Any]:
+    def _summary(self, done: TrainingState) -> dict[str, Any]:
         recipe, store = self._recipe, self._store
         settings = {name: getattr(recipe, name) for name in ("minutes", "loss", "text", "epochs")}
         return {
@@ -152,5 +154,5 @@ def _require_pair(target: Checkpoint, draft: Checkpoint) -> None:
         return
     raise ModelError(
         f"{draft.name} cannot learn from {target.name}: {reason}. Pick a draft of the same family, "
-        "or leave --draft out and start from the target's own --layers."
+        "or remove --draft and start from the target's own --layers."
     )

@@ -27,7 +27,7 @@ class Folders:
         self._staging = self.work / "staging"
 
     def claim(self) -> None:
-        """Finds out now what would keep the finished draft from being saved."""
+        """Fails now if the finished draft could not be saved."""
         try:
             for folder in (self.out, self.work):
                 if _taken(folder) and not (folder.is_dir() and self.answers.is_file()):
@@ -55,7 +55,7 @@ class Folders:
 
     @contextmanager
     def staged(self, destination: Path) -> Iterator[Path]:
-        """Gives an empty folder. Once that is filled, its files move to the destination.
+        """Yields an empty folder. Once that is filled, its files move to the destination.
 
         A new destination appears whole. In one that exists, each file is replaced whole.
         """
@@ -100,7 +100,7 @@ def require_same(stored: Mapping[str, Any], asked: Mapping[str, Any], file: Path
             change = f"--{key.replace('_', '-')} {shown(was)}, not {shown(now)}"
             raise InputError(
                 f"{file} was made with {'other prompts' if key == 'prompts' else change}. Give the "
-                "same again to resume. To start afresh, pick another --out, or delete "
+                "same again to resume. To start over, pick another --out, or delete "
                 f"{file.parent}."
             )
 

@@ -16,14 +16,14 @@ _IN_LAYER = re.compile(r"(?P<stack>(?:\D[^.]*\.)+)(?P<layer>\d+)(?P<rest>\..+)")
 _SHARED = "relative_attention_bias"  # T5 keeps it in its first layer, for all of them.
 
 
-def choose(checkpoint: Checkpoint, asked: int | tuple[int, ...]) -> list[int]:
+def choose(checkpoint: Checkpoint, requested: int | tuple[int, ...]) -> list[int]:
     """A count is spread evenly from the first layer to the last."""
     depth = getattr(checkpoint.config, _depth_key(checkpoint))
-    if isinstance(asked, int):
-        if 0 < asked <= depth:
-            return [round(i * (depth - 1) / max(asked - 1, 1)) for i in range(asked)]
-    elif list(asked) == sorted(set(asked)) and asked[-1] < depth:
-        return list(asked)
+    if isinstance(requested, int):
+        if 0 < requested <= depth:
+            return [round(i * (depth - 1) / max(requested - 1, 1)) for i in range(requested)]
+    elif list(requested) == sorted(set(requested)) and requested[-1] < depth:
+        return list(requested)
     raise InputError(
         f"{checkpoint.name} has {depth} layers. Give --layers a count from 1 to {depth}, or rising "
         f"numbers from 0 to {depth - 1}."

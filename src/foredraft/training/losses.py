@@ -1,6 +1,6 @@
-"""The divergences of DistillSpec (Zhou et al. 2023), over the tokens that a lesson keeps.
+"""The divergences of DistillSpec (Zhou et al. 2023), over the target's top-k tokens.
 
-The other tokens count as one, so each loss is a lower bound of the full divergence.
+The other tokens are merged into one, so each loss is a lower bound of the full divergence.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""What a distillation is asked to do. It is checked here, before anything is loaded."""
+"""The settings of a distillation run. They are checked here, before anything is loaded."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ TEXTS = ("target", "draft")
 
 _ANSWERING, _MEASURING = 0.4, 0.1  # Shares of the time. Training has the rest.
 
-# Hears a stage's name, the share of it that is done, and a few words on how it goes.
+# Called with a stage's name, the fraction of it that is done, and a status line.
 Progress = Callable[[str, float, str], None]
 
 
@@ -40,8 +40,8 @@ class Recipe:
         require_one_of("--text", self.text, TEXTS)
         if self.options["beams"] != 1:
             raise InputError(
-                "distill trains and measures on one text at a time. Leave --beams out: the trained "
-                "draft can still guess for a beam search."
+                "distill trains and measures on one text at a time. Remove --beams: the trained "
+                "model can still draft for a beam search."
             )
         for flag, value, most in (
             ("--minutes", self.minutes, 1_000_000),
@@ -57,7 +57,7 @@ class Recipe:
 
     @property
     def peak_rate(self) -> float:
-        """A model that has lost layers has further to go."""
+        """Higher for a model with layers removed, which starts further from the target."""
         if self.learning_rate is not None:
             return self.learning_rate
         return 5e-5 if self.layers is None else 3e-4

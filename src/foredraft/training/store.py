@@ -12,11 +12,11 @@ from safetensors.numpy import load, save
 
 from foredraft.core.errors import InputError
 from foredraft.training.folders import require_format, require_same
-from foredraft.training.lesson import Lesson
+from foredraft.training.targets import SoftTargets
 from foredraft.workbench.prompt_files import Case
 
 _FORMAT = 1
-_MOST_HELD_OUT, _HELD_OUT_SHARE = 16, 0.2
+_MAX_HELD_OUT, _HELD_OUT_SHARE = 16, 0.2
 _TABLES = f"""
 PRAGMA user_version = {_FORMAT};
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
@@ -119,13 +119,13 @@ class Store:
     def held_out_prompts(self) -> Iterator[Prompt]:
         return map(self.prompt, range(-self.held_out, 0))
 
-    def lesson(self, number: int) -> Lesson:
+    def targets(self, number: int) -> SoftTargets:
         stored: Any = load(self._one("SELECT lesson FROM answers WHERE number = ?", number))
-        return Lesson(**stored)
+        return SoftTargets(**stored)
 
-    def add(self, lessons: Sequence[Lesson], seconds: float) -> None:
+    def add(self, batch: Sequence[SoftTargets], seconds: float) -> None:
         with self._db:
-            rows = enumerate((save(vars(lesson)) for lesson in lessons), self.answered)
+            rows = enumerate((save(vars(targets)) for targets in batch), self.answered)
             self._db.executemany("INSERT INTO answers VALUES (?, ?)", rows)
             self._note(seconds=self.seconds + seconds)
 
@@ -141,8 +141,8 @@ class Store:
         self._db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
 
-def _held_out(count: int, asked: int | None) -> int:
-    held = asked or max(min(int(_HELD_OUT_SHARE * count), _MOST_HELD_OUT), 1)
+def _held_out(count: int, requested: int | None) -> int:
+    held = requested or max(min(int(_HELD_OUT_SHARE * count), _MAX_HELD_OUT), 1)
     if held >= count:
         raise InputError(
             f"Too few different, usable prompts: {count:,}, of which {held:,} would be held out "

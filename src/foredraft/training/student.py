@@ -1,4 +1,4 @@
-"""The draft that is trained, in torch."""
+"""The student: the draft model that is trained, in torch."""
 
 import shutil
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from foredraft.hub.checkpoint import Checkpoint
 from foredraft.requests.prompts import TokenizedPrompt
 from foredraft.runtimes.torch.loader import Placement, TorchLoader, _quietly, _stored_dtype
 from foredraft.runtimes.torch.network import Network
-from foredraft.training.lesson import Terms
+from foredraft.training.targets import SamplingParams
 
-# Gradients reach back this many tokens into a prompt. Reading the rest costs a third as much.
+# Gradients reach back this many tokens into a prompt. The rest is prefilled at a third of the cost.
 _PROMPT_TAIL = 32
 _COPIES = 4  # Of each trained weight: itself, its gradient, and Adam's two moments.
 
@@ -25,13 +25,13 @@ _COPIES = 4  # Of each trained weight: itself, its gradient, and Adam's two mome
 class Student:
     def __init__(self, checkpoint: Checkpoint, device: str | None, threads: int | None) -> None:
         self._checkpoint = checkpoint
-        plan = TorchLoader(checkpoint, Placement(device, "float32", threads=threads))
+        loader = TorchLoader(checkpoint, Placement(device, "float32", threads=threads))
         cure = "Free some memory, pick a smaller draft, or keep fewer --layers."
-        require_memory(_COPIES * plan.bytes, f"Training {checkpoint.name}", cure)
-        if (model := plan.load()).shape == "plain":
+        require_memory(_COPIES * loader.bytes, f"Training {checkpoint.name}", cure)
+        if (model := loader.load()).shape == "plain":
             raise ModelError(
                 f"{checkpoint.name} cannot draft, since its state cannot be rolled back after a "
-                "wrong guess. Pick a draft that has only attention layers."
+                "rejected token. Pick a draft that has only attention layers."
             )
         self.network: Network = model.network
         self._module = module = self.network.module.eval()
@@ -49,7 +49,7 @@ class Student:
         return self.network.context - 1
 
     def logits(self, prompt: TokenizedPrompt, answer: Sequence[int]) -> Tensor:
-        """[len(answer), vocabulary]: what it expects before each token of the answer."""
+        """[len(answer), vocabulary]: its logits before each token of the answer."""
         text = [*prompt.tokens, *answer[:-1]][-self.network.context :]
         state, split = self._begin(prompt), max(len(text) - len(answer) - _PROMPT_TAIL, 0)
         if split:
@@ -58,19 +58,19 @@ class Student:
         return self._extend(state, text[split:], len(answer))
 
     @torch.no_grad()
-    def write(self, prompt: TokenizedPrompt, terms: Terms) -> list[int]:
-        """Its own answer."""
-        random, most = (
-            torch.Generator().manual_seed(terms.seed),
-            min(terms.most, self.longest_answer),
+    def generate(self, prompt: TokenizedPrompt, params: SamplingParams) -> list[int]:
+        """Samples its own answer, by Gumbel-max."""
+        random, max_tokens = (
+            torch.Generator().manual_seed(params.seed),
+            min(params.max_tokens, self.longest_answer),
         )
-        state, unread = self._begin(prompt), prompt.tokens[most - self.network.context :]
+        state, pending = self._begin(prompt), prompt.tokens[max_tokens - self.network.context :]
         answer: list[int] = []
-        while len(answer) < most and not terms.ends.intersection(answer[-1:]):
-            scores = self._extend(state, unread, 1)[0, : terms.vocabulary].cpu()
+        while len(answer) < max_tokens and not params.end_tokens.intersection(answer[-1:]):
+            scores = self._extend(state, pending, 1)[0, : params.vocabulary].cpu()
             waits = torch.empty_like(scores).exponential_(generator=random).clamp(min=1e-30)
-            unread = [int((scores - terms.temperature * waits.log()).argmax())]
-            answer += unread
+            pending = [int((scores - params.temperature * waits.log()).argmax())]
+            answer += pending
         return answer
 
     def save(self, folder: Path) -> None:
@@ -103,7 +103,7 @@ class Student:
         return logits if len(logits) == outputs else logits[-outputs:]
 
     def _ids(self, tokens: Sequence[int]) -> Tensor:
-        """The target's table may be longer."""
+        """The target's vocabulary may be larger."""
         return self.network.tensor([[t if t < self._vocabulary else 0 for t in tokens]])
 
 

@@ -1,4 +1,4 @@
-"""The target, on Foredraft's own runtime: it writes answers, and scores the draft's."""
+"""The teacher: the target, on Foredraft's runtime. It generates answers, or scores the draft's."""
 
 import logging
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from foredraft.core.errors import InputError
 from foredraft.core.scores import top_k
 from foredraft.options.checks import checked
 from foredraft.requests.prompts import TokenizedPrompt
-from foredraft.training.lesson import KEPT, Lesson, Terms
 from foredraft.training.recipe import Recipe
 from foredraft.training.store import Prompt
+from foredraft.training.targets import TOP_K, SamplingParams, SoftTargets
 
-# A greedy target is met only by its likeliest token, but the runners-up still teach something.
+# Only the top token matters for a greedy target, but the next ones still carry a training signal.
 _GREEDY_TEMPERATURE = 0.5
 
 log = logging.getLogger("foredraft")
@@ -34,12 +34,12 @@ class Teacher:
         self.temperature: float = self._options.get("temperature", default)
 
     def encode(self, prompt: Prompt) -> TokenizedPrompt:
-        encoder = self._runner.prompts
+        tokenizer = self._runner.prompts
         if isinstance(prompt, str):
-            return encoder.prompt(prompt, self._raw)
-        return encoder.conversation(prompt)
+            return tokenizer.prompt(prompt, self._raw)
+        return tokenizer.conversation(prompt)
 
-    def takes(self, prompt: Prompt, place: str) -> bool:
+    def accepts(self, prompt: Prompt, place: str) -> bool:
         try:
             self.encode(prompt)
         except InputError as error:
@@ -47,60 +47,66 @@ class Teacher:
             return False
         return True
 
-    def terms(self, prompt: TokenizedPrompt, turn: int) -> Terms:
-        most = min(self._options["max_tokens"], self._model.context - len(prompt.tokens))
-        ends = self._runner.generation_config.end_tokens(prompt)
-        return Terms(most, ends, self._model.vocabulary, self.temperature, self._seed(turn))
+    def sampling_params(self, prompt: TokenizedPrompt, seed_offset: int) -> SamplingParams:
+        max_tokens = min(self._options["max_tokens"], self._model.context - len(prompt.tokens))
+        end_tokens = self._runner.generation_config.end_tokens(prompt)
+        return SamplingParams(
+            max_tokens,
+            end_tokens,
+            self._model.vocabulary,
+            self.temperature,
+            self._seed(seed_offset),
+        )
 
-    def answer(self, prompts: Sequence[TokenizedPrompt], turn: int) -> list[Lesson]:
-        """The distributions are noted as the tokens are drawn, which saves a second pass."""
-        notes = [_Notes(self._temperature) for _ in prompts]
+    def answer(self, prompts: Sequence[TokenizedPrompt], seed_offset: int) -> list[SoftTargets]:
+        """The distributions are recorded as the tokens are sampled, which saves a second pass."""
+        recorders = [_TopKRecorder(self._temperature) for _ in prompts]
         watched = [
-            replace(prompt, constraints=[*prompt.constraints, own.take])
-            for prompt, own in zip(prompts, notes, strict=True)
+            replace(prompt, constraints=[*prompt.constraints, own.record])
+            for prompt, own in zip(prompts, recorders, strict=True)
         ]
-        results = self._runner.generate(watched, {**self._options, "seed": self._seed(turn)})
+        results = self._runner.generate(watched, {**self._options, "seed": self._seed(seed_offset)})
         return [
-            own.lesson(prompt.tokens, result.token_ids)
-            for prompt, own, result in zip(prompts, notes, results, strict=True)
+            own.targets(prompt.tokens, result.token_ids)
+            for prompt, own, result in zip(prompts, recorders, results, strict=True)
         ]
 
-    def score(self, prompt: TokenizedPrompt, answer: list[int]) -> Lesson:
-        notes, text = _Notes(self._temperature), [*prompt.tokens, *answer[:-1]]
+    def score(self, prompt: TokenizedPrompt, answer: list[int]) -> SoftTargets:
+        recorder, text = _TopKRecorder(self._temperature), [*prompt.tokens, *answer[:-1]]
         cache = self._model.open(prompt.source)
         for first in range(0, len(text), PREFILL_CHUNK):
             end = min(first + PREFILL_CHUNK, len(text))
             due = range(max(first + 1, len(prompt.tokens)), end + 1)  # The lengths to score after.
             logits = self._model.forward([chain(cache, text[first:end], len(due))])
             cache.commit(range(end - first))
-            for row, length in enumerate(due):
-                notes.take(logits[row], text[:length])
-        return notes.lesson(prompt.tokens, answer)
+            for index, length in enumerate(due):
+                recorder.record(logits[index], text[:length])
+        return recorder.targets(prompt.tokens, answer)
 
-    def _seed(self, turn: int) -> int:
-        return int(self._options["seed"] + turn) % 2**64
+    def _seed(self, seed_offset: int) -> int:
+        return int(self._options["seed"] + seed_offset) % 2**64
 
     @property
     def _temperature(self) -> float:
         return self.temperature or _GREEDY_TEMPERATURE
 
 
-class _Notes:
-    """The target's likeliest tokens, by the text that they would follow."""
+class _TopKRecorder:
+    """The target's top-k tokens and probabilities, keyed by the text before them."""
 
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature
         self._after: dict[int, tuple[list[int], list[float]]] = {}
 
-    def take(self, scores: Logits, text: list[int]) -> None:
-        """A constraint that changes nothing."""
-        [tokens], [probabilities] = top_k(scores[None] / self._temperature, KEPT)
+    def record(self, scores: Logits, text: list[int]) -> None:
+        """Called as a constraint, but leaves the logits unchanged."""
+        [tokens], [probabilities] = top_k(scores[None] / self._temperature, TOP_K)
         self._after[hash(tuple(text))] = tokens, probabilities
 
-    def lesson(self, prompt: list[int], answer: list[int]) -> Lesson:
+    def targets(self, prompt: list[int], answer: list[int]) -> SoftTargets:
         rows = [self._after[hash((*prompt, *answer[:length]))] for length in range(len(answer))]
         tokens, probabilities = zip(*rows, strict=True)
-        return Lesson(
+        return SoftTargets(
             np.array(answer, np.int32),
             np.array(tokens, np.int32),
             np.array(probabilities, np.float32),

@@ -49,7 +49,7 @@ def test_metadata_alone_loads_nothing(run, model, checkpoint):
         (["--draft", "none"], "Leave --draft none out"),
         (["--draft", "self:int2"], "no drafter called"),
         (["--draft", "self:skip=missing.json"], "missing.json"),
-        (["--verify", "block"], "Leave --verify out"),
+        (["--verify", "block"], "Remove --verify"),
         (["--minutes", "nan"], "minutes must be"),
     ],
 )

@@ -31,7 +31,7 @@ def test_a_sampled_rule_states_the_power_of_its_test(run, model):
     assert "caught 90% of the time" in " ".join(out.split())
 
 
-def test_it_owns_up_when_no_guess_was_made(run):
+def test_it_says_when_no_token_was_drafted(run):
     assert "proves nothing" in run("audit", "--limit", 1, "--max-tokens", 1)[1]
 
 

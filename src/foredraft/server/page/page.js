@@ -2,7 +2,7 @@
 
 const $ = (selector, within = document) => within.querySelector(selector);
 const clone = (id) => $(id).content.firstElementChild.cloneNode(true);
-const FROM_TEXT = new Set(["lookup", "recycle", "prediction", "grammar"]);
+const MODEL_FREE = new Set(["lookup", "recycle", "prediction", "grammar"]);
 
 let model = null;
 let history = [];
@@ -37,13 +37,13 @@ async function* events(response) {
   throw new Error("The connection ended before the answer did.");
 }
 
-function painted(token) {
+function tokenSpan(token) {
   const span = document.createElement("span");
   span.textContent = token.text;
   span.className = span.title = token.origin;
   if (token.origin === "guess") {
-    span.dataset.source = FROM_TEXT.has(token.drafter) ? "text" : "model";
-    span.title = `guessed by ${token.drafter}`;
+    span.dataset.drafter = MODEL_FREE.has(token.drafter) ? "model-free" : "model";
+    span.title = `drafted by ${token.drafter}`;
   }
   return span;
 }
@@ -53,10 +53,10 @@ let following = false;
 function follow() {
   if (following) return;
   following = true;
-  const talk = $("#talk");
-  const atEnd = talk.scrollHeight - talk.scrollTop - talk.clientHeight < 80;
+  const chat = $("#chat");
+  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 80;
   requestAnimationFrame(() => {
-    if (atEnd) talk.scrollTop = talk.scrollHeight;
+    if (atEnd) chat.scrollTop = chat.scrollHeight;
     following = false;
   });
 }
@@ -67,7 +67,7 @@ async function answer(turn, title, request) {
   const speed = $(".speed", view);
   const got = { ids: [], text: "", stats: null };
   const show = (rate, steps) =>
-    `${rate.toFixed(1)} tokens/s · ${(got.ids.length / steps).toFixed(2)} tokens a step · ` +
+    `${rate.toFixed(1)} tokens/s · ${(got.ids.length / steps).toFixed(2)} tokens per step · ` +
     `${got.ids.length} tokens`;
   $("h2", view).textContent = title;
   $(".answers", turn).append(view);
@@ -81,7 +81,7 @@ async function answer(turn, title, request) {
       const { trace, finish_reason: reason } = event.choices[0];
       if (!trace) continue;
       follow();
-      $(".text", view).append(...trace.tokens.map(painted));
+      $(".text", view).append(...trace.tokens.map(tokenSpan));
       for (const token of trace.tokens) {
         got.ids.push(token.id);
         got.text += token.text;
@@ -102,7 +102,7 @@ async function answer(turn, title, request) {
   return got;
 }
 
-function verdict(fast, plain) {
+function comparison(fast, plain) {
   const same = fast.ids.join() === plain.ids.join() ? "The same tokens" : "The tokens differ";
   const ratio = fast.stats.tokens_per_second / plain.stats.tokens_per_second;
   return Number.isFinite(ratio) ? `${same}, at ${ratio.toFixed(2)}× the speed of plain.` : `${same}.`;
@@ -147,11 +147,11 @@ async function send() {
     ...(model.kind === "chat" ? { messages } : { prompt: content }),
     temperature: number("#temperature"),
     max_tokens: number("#limit"),
-    seed: crypto.getRandomValues(new Uint32Array(1))[0], // So that plain decoding draws the same.
+    seed: crypto.getRandomValues(new Uint32Array(1))[0], // So that plain decoding samples the same tokens.
   };
   const turn = clone("#turn");
   $(".question", turn).textContent = content;
-  $("#talk").append(turn);
+  $("#chat").append(turn);
   $("#hint").hidden = true;
   $("#message").value = "";
   const fast = await answer(turn, "Speculative", request).catch((error) => {
@@ -169,7 +169,7 @@ async function send() {
       $(".answer + .answer", turn)?.remove();
       const plain = await answer(turn, "Plain", { ...request, speculate: false });
       compare.hidden = Boolean(plain.stats);
-      if (plain.stats) $(".verdict", turn).textContent = verdict(fast, plain);
+      if (plain.stats) $(".comparison", turn).textContent = comparison(fast, plain);
     });
 }
 
@@ -187,6 +187,6 @@ $("#message").onkeydown = (event) => {
 $("#stop").onclick = () => running?.abort();
 $("#clear").onclick = () => {
   history = [];
-  for (const turn of document.querySelectorAll("#talk article")) turn.remove();
+  for (const turn of document.querySelectorAll("#chat article")) turn.remove();
 };
 attempt(connect);

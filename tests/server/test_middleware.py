@@ -1,26 +1,30 @@
-"""Keys, limits, and clients that misbehave or leave."""
+"""API keys, limits, and clients that stall or disconnect."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import openai
 import pytest
-from server.hosting import HELLO, hosted, text_of, until
+from server.hosting import HELLO, hosted, streamed_text, until
+from starlette.responses import Response, StreamingResponse
 
 from foredraft import LLM
 from foredraft.engine.detokenizer import Detokenizer
 from foredraft.server import limits
-from foredraft.server.models import Served
+from foredraft.server.metrics import Metrics
+from foredraft.server.middleware import Capacity, RequestMiddleware
+from foredraft.server.models import ServedModel
 
 CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
 def model(endless):
-    return Served("tiny", LLM(endless, threads=1, max_batch=2))
+    return ServedModel("tiny", LLM(endless, threads=1, max_batch=2))
 
 
-def promising(host, path, size):
+def send_headers(host, path, size):
     """Sends the headers of a request, and none of its body."""
     connection = host.connection()
     connection.putrequest("POST", path)
@@ -46,7 +50,7 @@ def test_with_a_key_only_health_and_the_page_are_open(model):
             ):
                 status, body, _ = host.send(method, path, Authorization=wrong)
                 assert (status, body["error"]["code"]) == (401, "invalid_api_key")
-        assert promising(host, CHAT, 100).getresponse().status == 401
+        assert send_headers(host, CHAT, 100).getresponse().status == 401
         with pytest.raises(openai.AuthenticationError):
             host.client.with_options(api_key="barley").models.list()
         assert host.chat().choices
@@ -58,7 +62,7 @@ def test_too_large_a_body_is_refused_before_it_is_sent(host):
         (CHAT, limits.BODY_BYTES),
         ("/v1/audio/transcriptions", limits.UPLOAD_BYTES),
     ):
-        response = promising(host, path, limit + 1).getresponse()
+        response = send_headers(host, path, limit + 1).getresponse()
         assert (response.status, json.load(response)["error"]["code"]) == (413, "request_too_large")
     with pytest.raises(openai.APIStatusError, match="8 MiB"):
         host.complete("a" * limits.BODY_BYTES)
@@ -74,7 +78,7 @@ def test_a_body_of_no_stated_length_is_refused_at_the_limit(host):
     assert connection.getresponse().status == 413
 
 
-def test_a_full_queue_gets_a_429_and_empties_again(model, brake):
+def test_a_full_queue_gets_a_429_and_empties_again(model, pass_allowed):
     with hosted(model, max_batch=2, max_queue=2) as host, ThreadPoolExecutor(4) as pool:
         held = [pool.submit(host.chat) for _ in range(3)]
         until(lambda: host.metric("waiting") + host.metric("running") == 3)
@@ -83,10 +87,10 @@ def test_a_full_queue_gets_a_429_and_empties_again(model, brake):
             host.chat(n=2)
         held.append(pool.submit(host.chat))
         until(lambda: host.metric("waiting") + host.metric("running") == 4)
-        response = promising(host, CHAT, 100).getresponse()
+        response = send_headers(host, CHAT, 100).getresponse()
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert host.send("GET", "/health")[0] == 200
-        brake.set()
+        pass_allowed.set()
         assert len({each.result().choices[0].message.content for each in held}) == 1
         assert len(host.chat(n=4).choices) == 4
         with pytest.raises(openai.BadRequestError, match="holds 4"):
@@ -95,7 +99,33 @@ def test_a_full_queue_gets_a_429_and_empties_again(model, brake):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_takes_its_work_with_it(model, brake, stream):
+def test_capacity_is_free_by_the_time_the_last_bytes_are_sent(stream):
+    """A client that sends its next request the moment it has a response gets no 429."""
+    statuses = []
+
+    async def app(scope, receive, send):
+        response = StreamingResponse(iter("ab")) if stream else Response("ab")
+        await response(scope, receive, send)
+
+    middleware = RequestMiddleware(app, None, (), (), Capacity(1), Metrics([]))
+
+    async def post(then=None):
+        async def send(message):
+            if message["type"] == "http.response.start":
+                statuses.append(message["status"])
+            elif then:
+                await then()
+
+        scope = {"type": "http", "method": "POST", "path": CHAT, "headers": []}
+        await middleware(scope, anyio.sleep_forever, send)
+
+    with ThreadPoolExecutor(1) as pool:  # Playwright may have an event loop on this thread.
+        pool.submit(anyio.run, post, post).result()
+    assert statuses == ([200, 429, 429, 200] if stream else [200, 200])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_cancels_the_request(model, pass_allowed, stream):
     with hosted(model, max_batch=2, max_queue=1) as host:
         connection = host.connection()
         connection.request("POST", CHAT, json.dumps({"messages": HELLO, "n": 3, "stream": stream}))
@@ -105,34 +135,34 @@ def test_a_client_that_leaves_takes_its_work_with_it(model, brake, stream):
         with pytest.MonkeyPatch.context() as patch:
             written, add = [], Detokenizer.add
             patch.setattr(Detokenizer, "add", lambda *args: written.append(1) or add(*args))
-            brake.set()
+            pass_allowed.set()
             until(lambda: host.metric("waiting") + host.metric("running") == 0)
         assert len(written) <= 2
         assert len(host.chat(n=3).choices) == 3
 
 
-def test_a_client_that_stalls_loses_its_seat(model, monkeypatch):
+def test_a_client_that_stalls_gets_a_408(model, monkeypatch):
     monkeypatch.setattr(limits, "STALL_SECONDS", 0.2)
     with hosted(model, max_batch=1, max_queue=0) as host:
-        assert promising(host, CHAT, 100).getresponse().status == 408
+        assert send_headers(host, CHAT, 100).getresponse().status == 408
         assert host.chat().choices
 
 
 def test_one_requests_failure_harms_no_other_and_logs_no_prompt(host, oracle, monkeypatch, caplog):
     add = Detokenizer.add
 
-    def failing(transcript, token):
-        if "a secret" in transcript._stops:
-            raise RuntimeError(transcript._stops)
-        return add(transcript, token)
+    def failing(detokenizer, token):
+        if "a secret" in detokenizer._stops:
+            raise RuntimeError(detokenizer._stops)
+        return add(detokenizer, token)
 
     monkeypatch.setattr(Detokenizer, "add", failing)
-    bystander = host.chat(max_tokens=600, stream=True)
+    bystander = host.stream(max_tokens=600)
     with pytest.raises(openai.InternalServerError) as raised:
         host.chat(stop="a secret")
     with pytest.raises(openai.APIError, match="The server failed"):
         list(host.chat(stop="a secret", stream=True))
-    assert text_of(bystander) == oracle.chat(HELLO, max_tokens=600).text
+    assert streamed_text(bystander) == oracle.chat(HELLO, max_tokens=600).text
     assert (raised.value.type, host.metric("requests_total", status="500")) == ("server_error", 2)
     assert "RuntimeError" in caplog.text
     assert "a secret" not in caplog.text + str(raised.value)

@@ -1,4 +1,4 @@
-"""The fields of OpenAI's requests. One that is not listed here is refused."""
+"""The request bodies of OpenAI's API. A field that is not listed here is refused."""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -8,28 +8,28 @@ from foredraft.server import limits
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-Option = Any  # Checked in api/options.py, like the same option from Python.
+Option = Any  # Checked in options/checks.py, like the same option from Python.
 
 
-class Shape(BaseModel):
+class OpenAIBaseModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-    unread: ClassVar[tuple[str, ...]] = ()  # Fields that cannot change the answer.
-    idle: ClassVar[dict[str, Any]] = {}  # Unsupported fields, with the value that asks for nothing.
+    ignored: ClassVar[tuple[str, ...]] = ()  # Fields that cannot change the answer.
+    no_op_values: ClassVar[dict[str, Any]] = {}  # Unsupported fields, and the value allowed.
 
     @model_validator(mode="before")
     @classmethod
-    def _meant(cls, fields: Any) -> Any:
+    def _drop_ignored(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         return {
             name: value
             for name, value in fields.items()
-            if value is not None and name not in cls.unread and value != cls.idle.get(name)
+            if value is not None and name not in cls.ignored and value != cls.no_op_values.get(name)
         }
 
 
-class TextPart(Shape):
-    unread = ("cache_control",)
+class TextPart(OpenAIBaseModel):
+    ignored = ("cache_control",)
     type: Literal["text"]
     text: str
 
@@ -43,21 +43,21 @@ def _as_parts(content: Any) -> Any:
 Content = Annotated[Items[TextPart], BeforeValidator(_as_parts)]
 
 
-class Called(Shape):
-    unread = ("parsed_arguments",)
+class FunctionCall(OpenAIBaseModel):
+    ignored = ("parsed_arguments",)
     name: str
     arguments: str
 
 
-class ToolCall(Shape):
-    unread = ("index",)
+class ToolCall(OpenAIBaseModel):
+    ignored = ("index",)
     id: str
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
 
 
-class Message(Shape):
-    unread = ("annotations", "parsed", "cache_control")  # Clients send back what they were given.
+class Message(OpenAIBaseModel):
+    ignored = ("annotations", "parsed", "cache_control")  # Clients send back what they were given.
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
@@ -65,35 +65,35 @@ class Message(Shape):
     tool_call_id: str | None = None
 
 
-class Function(Shape):
+class FunctionDefinition(OpenAIBaseModel):
     name: Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(Shape):
+class Tool(OpenAIBaseModel):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
-class Prediction(Shape):
+class PredictedOutput(OpenAIBaseModel):
     type: Literal["content"]
     content: Content
 
 
-class StreamOptions(Shape):
-    unread = ("include_obfuscation",)
+class StreamOptions(OpenAIBaseModel):
+    ignored = ("include_obfuscation",)
     include_usage: bool = False
 
 
-class Generation(Shape):
-    unread = (
+class GenerationRequest(OpenAIBaseModel):
+    ignored = (
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention"),
     )
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=limits.ANSWERS)] = 1
+    n: Annotated[int, Field(ge=1, le=limits.SEQUENCES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Option = None
@@ -106,8 +106,8 @@ class Generation(Shape):
     frequency_penalty: Option = None
     logit_bias: dict[str, Option] | None = None
     response_format: dict[str, Any] | None = None
-    prediction: Prediction | None = None
-    # Not OpenAI's.
+    prediction: PredictedOutput | None = None
+    # Extensions to OpenAI's API.
     top_k: Option = None
     min_p: Option = None
     min_tokens: Option = None
@@ -116,8 +116,12 @@ class Generation(Shape):
     trace: bool = False
 
 
-class Chat(Generation):
-    idle: ClassVar = {"modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
+class ChatCompletionRequest(GenerationRequest):
+    no_op_values: ClassVar = {
+        "modalities": ["text"],
+        "reasoning_effort": "none",
+        "verbosity": "medium",
+    }
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Option = None
@@ -126,18 +130,18 @@ class Chat(Generation):
     parallel_tool_calls: bool = True
 
 
-class Completion(Generation):
-    idle: ClassVar = {"best_of": 1, "echo": False, "suffix": ""}
+class CompletionRequest(GenerationRequest):
+    no_op_values: ClassVar = {"best_of": 1, "echo": False, "suffix": ""}
     prompt: Any
     logprobs: Option = None
 
 
-class Speech(Shape):
+class TranscriptionRequest(OpenAIBaseModel):
     """The fields of a form, which all come as text."""
 
     model_config = ConfigDict(strict=False, allow_inf_nan=False)
-    unread = ("user",)
-    idle: ClassVar = {"prompt": "", "language": "", "chunking_strategy": "auto"}
+    ignored = ("user",)
+    no_op_values: ClassVar = {"prompt": "", "language": "", "chunking_strategy": "auto"}
     model: str | None = None
     language: str | None = None
     temperature: float | None = None

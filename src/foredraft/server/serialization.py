@@ -1,4 +1,4 @@
-"""JSON and server-sent events, as they go out."""
+"""Encodes JSON responses and server-sent events."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ def json_response(
     return Response(_dumps(body), status, headers, "application/json")
 
 
-def event(body: Json) -> str:
+def sse_event(body: Json) -> str:
     return f"data: {_dumps(body)}\n\n"
 
 

@@ -13,55 +13,61 @@ from starlette.responses import PlainTextResponse, Response
 from foredraft.core.errors import InputError
 from foredraft.options.checks import checked
 from foredraft.server import limits
-from foredraft.server.bodies import validated
-from foredraft.server.errors import blaming, invalid
-from foredraft.server.gate import Visit
+from foredraft.server.errors import attributed_to, bad_request
 from foredraft.server.metrics import Metrics
-from foredraft.server.models import Served, chosen
-from foredraft.server.replies import event_stream
-from foredraft.server.shapes import Speech
-from foredraft.server.wire import Json, json_response
+from foredraft.server.middleware import RequestContext
+from foredraft.server.models import ServedModel, select_model
+from foredraft.server.protocol import TranscriptionRequest
+from foredraft.server.responses import event_stream
+from foredraft.server.serialization import Json, json_response
+from foredraft.server.validation import validate_fields
 from foredraft.speech.files import AudioFile
 from foredraft.speech.transcriber import SpeechRequest, Transcriber
 from foredraft.speech.whisper_tokens import language_code
 
 
-class Dictation:
+class TranscriptionHandler:
     def __init__(
-        self, form: FormData, models: Sequence[Served], translate: bool, visit: Visit
+        self,
+        form: FormData,
+        models: Sequence[ServedModel],
+        translate: bool,
+        context: RequestContext,
     ) -> None:
-        """Copies and surveys the file, so call it in a thread."""
-        self._asked = asked = _fields(form)
-        self._visit, self._translate = visit, translate
-        model = chosen(models, asked.model, speech=True)
+        """Copies and scans the file, so call it in a thread."""
+        self._body = body = _fields(form)
+        self._context, self._translate = context, translate
+        model = select_model(models, body.model, speech=True)
         if not isinstance(upload := form.get("file"), UploadFile):
-            raise invalid("file", "file is required, as an upload in a multipart form.")
-        gamma = None if asked.speculate else 0
-        given = {"temperature": asked.temperature, "seed": asked.seed, "gamma": gamma}
-        with blaming("temperature"):
+            raise bad_request("file", "file is required, as an upload in a multipart form.")
+        gamma = None if body.speculate else 0
+        given = {"temperature": body.temperature, "seed": body.seed, "gamma": gamma}
+        with attributed_to("temperature"):
             options = {**model.defaults, **checked(given)}
 
-        self._copy = visit.enter_context(NamedTemporaryFile(prefix="foredraft-"))  # noqa: SIM115
+        self._copy = context.enter_context(NamedTemporaryFile(prefix="foredraft-"))  # noqa: SIM115
         shutil.copyfileobj(upload.file, self._copy)
         self._copy.flush()
-        with self._blaming_the_file():
+        with self._attributed_to_the_file():
             recording = AudioFile(self._copy.name)
         self._seconds = round(recording.seconds, 3)
         if self._seconds > limits.AUDIO_HOURS * 3600:
-            raise invalid("file", f"It lasts over {limits.AUDIO_HOURS} hours. Send it in parts.")
-        timed = asked.response_format not in ("json", "text")
-        with blaming("model" if asked.language is None else "language"):
-            language = None if asked.language is None else language_code(asked.language)
-            task = SpeechRequest(recording, language, translate, timed)
-            self._transcriber = Transcriber(model.runner, task, options)
+            raise bad_request(
+                "file", f"The audio is longer than {limits.AUDIO_HOURS} hours. Send it in parts."
+            )
+        timed = body.response_format not in ("json", "text")
+        with attributed_to("model" if body.language is None else "language"):
+            language = None if body.language is None else language_code(body.language)
+            request = SpeechRequest(recording, language, translate, timed)
+            self._transcriber = Transcriber(model.runner, request, options)
 
     async def response(self, threads: CapacityLimiter, metrics: Metrics) -> Response:
         events = self._events(threads, metrics)
-        if self._asked.stream:
-            return event_stream(events, self._visit)
+        if self._body.stream:
+            return event_stream(events, self._context)
         async for _ in events:
             pass
-        result, form = self._transcriber.result(), self._asked.response_format
+        result, form = self._transcriber.result(), self._body.response_format
         if form == "json":
             return json_response({"text": result.text, "usage": self._usage()})
         if form == "verbose_json":
@@ -75,11 +81,11 @@ class Dictation:
         return PlainTextResponse(texts[form], headers={"X-Content-Type-Options": "nosniff"})
 
     async def _events(self, threads: CapacityLimiter, metrics: Metrics) -> AsyncIterator[Json]:
-        """A window at a time, so that a client who leaves costs at most one more."""
+        """A window at a time, so that a disconnect wastes at most one window."""
         windows = self._transcriber.windows()
 
         def window() -> str | None:
-            with self._blaming_the_file():
+            with self._attributed_to_the_file():
                 return next(windows, None)
 
         while (text := await to_thread.run_sync(window, limiter=threads)) is not None:
@@ -95,19 +101,21 @@ class Dictation:
         return {"type": "duration", "seconds": self._seconds}
 
     @contextmanager
-    def _blaming_the_file(self) -> Iterator[None]:
+    def _attributed_to_the_file(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            raise invalid("file", str(error).replace(self._copy.name, "file")) from error
+            raise bad_request("file", str(error).replace(self._copy.name, "file")) from error
 
 
-def _fields(form: FormData) -> Speech:
+def _fields(form: FormData) -> TranscriptionRequest:
     # A list comes as one field for each item, and any of them may be the one to refuse.
     fields = [(key.removesuffix("[]"), value) for key, value in form.multi_items() if key != "file"]
     for name, value in fields:
-        validated({name: value}, Speech)
-    asked = validated(dict(fields), Speech)
-    if asked.stream and asked.response_format not in ("json", "text"):
-        raise invalid("stream", "A stream has no times. Set response_format to json or text.")
-    return asked
+        validate_fields({name: value}, TranscriptionRequest)
+    body = validate_fields(dict(fields), TranscriptionRequest)
+    if body.stream and body.response_format not in ("json", "text"):
+        raise bad_request(
+            "stream", "A stream has no timestamps. Set response_format to json or text."
+        )
+    return body

@@ -4,23 +4,22 @@ import numpy as np
 import openai
 import pytest
 from server.hosting import hosted, until
-from speech.sounds import babble, clips, write
+from speech.sounds import RATE, babble, clips, write
+from speech.whisper import TINY, load
 
 from foredraft import LLM
 from foredraft.server import limits
-from foredraft.server.models import Served
-
-WHISPER = "openai/whisper-tiny"
+from foredraft.server.models import ServedModel
 
 
 @pytest.fixture(scope="module")
 def whisper():
-    return LLM(WHISPER)
+    return load()
 
 
 @pytest.fixture(scope="module")
 def both(endless, whisper):
-    with hosted(Served("tiny", LLM(endless, threads=1)), Served(WHISPER, whisper)) as host:
+    with hosted(ServedModel("tiny", LLM(endless, threads=1)), ServedModel(TINY, whisper)) as host:
         yield host
 
 
@@ -29,19 +28,24 @@ def noise(tmp_path):
     return write(tmp_path / "noise.wav", babble(1)).read_bytes()
 
 
-def test_a_recording_comes_back_as_the_library_hears_it(both, whisper, tmp_path):
+def test_a_recording_is_transcribed_as_by_the_library(both, whisper, tmp_path):
     path = write(tmp_path / "talk.mp3", clips()[1], codec="libmp3lame")
 
-    def heard(**fields):
-        return both.client.audio.transcriptions.create(model=WHISPER, file=path, **fields)
+    def transcribed(**fields):
+        return both.client.audio.transcriptions.create(model=TINY, file=path, **fields)
 
     plain, timed = whisper.transcribe(path), whisper.transcribe(path, timestamps=True)
     assert "young man" in plain.text
-    assert heard().text == heard(response_format="text", language="en").strip() == plain.text
-    assert heard(response_format="srt") == timed.to_srt()
-    assert heard(response_format="vtt", extra_body={"speculate": False}) == timed.to_vtt()
-    verbose = heard(response_format="verbose_json", timestamp_granularities=["segment"])
-    assert (verbose.language, verbose.duration) == ("en", pytest.approx(3, abs=0.2))
+    assert (
+        transcribed().text
+        == transcribed(response_format="text", language="en").strip()
+        == plain.text
+    )
+    assert transcribed(response_format="srt") == timed.to_srt()
+    assert transcribed(response_format="vtt", extra_body={"speculate": False}) == timed.to_vtt()
+    verbose = transcribed(response_format="verbose_json", timestamp_granularities=["segment"])
+    assert verbose.language == "en"
+    assert verbose.duration == pytest.approx(len(clips()[1]) / RATE, abs=0.2)
     assert [(s.start, s.end, s.text) for s in verbose.segments] == [
         (s.start, s.end, s.text) for s in timed.segments
     ]
@@ -51,8 +55,8 @@ def test_a_recording_comes_back_as_the_library_hears_it(both, whisper, tmp_path)
 
 
 def test_a_long_recording_streams_by_the_window(both, tmp_path):
-    path = write(tmp_path / "talk.wav", np.concatenate(clips() * 3)[: 34 * 16_000])
-    *deltas, done = both.client.audio.transcriptions.create(model=WHISPER, file=path, stream=True)
+    path = write(tmp_path / "talk.wav", np.concatenate(clips() * 3)[: 34 * RATE])
+    *deltas, done = both.client.audio.transcriptions.create(model=TINY, file=path, stream=True)
     assert len(deltas) > 1
     assert (done.type, done.text) == ("transcript.text.done", "".join(d.delta for d in deltas))
     assert done.text.count("selfish") >= 2
@@ -79,7 +83,7 @@ def test_a_bad_upload_names_its_field_and_leaves_no_file(
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("uploads")))
     with pytest.raises(openai.BadRequestError) as raised:
-        both.client.audio.transcriptions.create(**{"model": WHISPER, "file": noise, **fields})
+        both.client.audio.transcriptions.create(**{"model": TINY, "file": noise, **fields})
     assert raised.value.param == param
     assert str(folder) not in raised.value.message
     until(lambda: not list(folder.iterdir()))
@@ -101,7 +105,7 @@ def test_a_path_is_no_upload(both, noise, tmp_path):
 def test_too_long_or_too_large_a_recording_is_refused(both, noise, monkeypatch):
     monkeypatch.setattr(limits, "AUDIO_HOURS", 0.0001)
     with pytest.raises(openai.BadRequestError, match="in parts"):
-        both.client.audio.transcriptions.create(model=WHISPER, file=noise)
+        both.client.audio.transcriptions.create(model=TINY, file=noise)
     monkeypatch.setattr(limits, "UPLOAD_BYTES", 1000)
     start = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
     kind = {"Content-Type": "multipart/form-data; boundary=b"}

@@ -1,4 +1,4 @@
-"""How a model writes tool calls, learned by having its chat template write some."""
+"""Infers a model's tool call format, by rendering sample calls with its chat template."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from foredraft.core.errors import InputError
 from foredraft.hub.chat import MARKER
 from foredraft.hub.tokenizer import Tokenizer
 
-_NAME, _ID, _SAID = "probe_function", "probe0001", "@probe@"
+_NAME, _ID, _CONTENT = "probe_function", "probe0001", "@probe@"
 _ARGUMENTS = {"probe_key": "probe_value"}
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": ""}}}
 _TOOL = {
@@ -22,7 +22,7 @@ _CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments":
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     """Calls are `opening {"name": ..., key: ...} separator {...} closing`. Hermes' by default."""
 
     opening: str = "<tool_call>\n"
@@ -31,15 +31,15 @@ class CallFormat:
     key: str = "arguments"
     templated: bool = False  # Whether the template writes earlier calls itself.
     tokens: Mapping[str, int] = field(default_factory=dict)  # The markers that are single tokens.
-    known: bool = True  # Whether the model writes calls so of its own accord.
+    known: bool = True  # Whether the model uses this format without being forced to.
 
     @property
     def trigger(self) -> str | None:
-        """What tells calls from text. Without it, they can only be the whole answer."""
+        """The marker that starts the calls. Without one, calls can only be the whole answer."""
         found = MARKER.match(self.opening.lstrip())
         return found[0] if found else None
 
-    def written(self, calls: list[dict[str, Any]]) -> str:
+    def render(self, calls: list[dict[str, Any]]) -> str:
         functions = (call["function"] for call in calls)
         texts = (
             json.dumps({"name": f["name"], self.key: f["arguments"]}, ensure_ascii=False)
@@ -48,26 +48,30 @@ class CallFormat:
         return self.opening + (self.separator or "").join(texts) + self.closing
 
 
-def learned(tokenizer: Tokenizer) -> CallFormat | None:
+def infer_format(tokenizer: Tokenizer) -> ToolCallFormat | None:
     """None if the template has no tools, or writes calls as something other than JSON."""
     if not tokenizer.takes_tools:
         return None
-    one, two = _written(tokenizer, 1), _written(tokenizer, 2) or ""
+    one, two = _rendered_calls(tokenizer, 1), _rendered_calls(tokenizer, 2) or ""
     if one is None:
         return None
     if _NAME not in one:
-        taught = "<tool_call>" in tokenizer.render([_QUESTION], [_TOOL])
-        return CallFormat(tokens=_tokens(tokenizer, CallFormat().written([_CALL])), known=taught)
+        known = "<tool_call>" in tokenizer.render([_QUESTION], [_TOOL])
+        return ToolCallFormat(
+            tokens=_tokens(tokenizer, ToolCallFormat().render([_CALL])), known=known
+        )
     if one.count(_NAME) > 1 or not (found := list(_calls(one))):
         return None
     start, end, key = found[0]
     pair = list(_calls(two))
     separator = two[pair[0][1] : pair[1][0]] if len(pair) == 2 else None
-    return CallFormat(one[:start], separator, one[end:], key, True, _tokens(tokenizer, one + two))
+    return ToolCallFormat(
+        one[:start], separator, one[end:], key, True, _tokens(tokenizer, one + two)
+    )
 
 
-def _written(tokenizer: Tokenizer, calls: int) -> str | None:
-    """What a turn with calls has in the place of a turn's text. None if it is refused."""
+def _rendered_calls(tokenizer: Tokenizer, calls: int) -> str | None:
+    """What the template renders for calls, in place of content. None if it refuses them."""
 
     def render(turn: dict[str, Any]) -> str:
         result = {"role": "tool", "content": "0", "tool_call_id": _ID, "name": "f"}
@@ -75,15 +79,15 @@ def _written(tokenizer: Tokenizer, calls: int) -> str | None:
         return tokenizer.render(messages, [_TOOL])
 
     try:
-        before, _, after = render({"content": _SAID}).partition(_SAID)
+        before, _, after = render({"content": _CONTENT}).partition(_CONTENT)
         text = render({"content": "", "tool_calls": [_CALL] * calls})
     except InputError:
         return None
-    text = text[_shared(before, text) :]
-    return text[: len(text) - _shared(after[::-1], text[::-1])]
+    text = text[_common_prefix(before, text) :]
+    return text[: len(text) - _common_prefix(after[::-1], text[::-1])]
 
 
-def _shared(one: str, other: str) -> int:
+def _common_prefix(one: str, other: str) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 

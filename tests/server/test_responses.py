@@ -17,13 +17,13 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM
 from foredraft.core.defaults import DEFAULT_MODEL
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
 
 TRACE = {"trace": True}
 SAMPLED = {"temperature": 0.9, "seed": 7}
 
 
-def test_a_chat_is_the_librarys_in_openais_shape(host, oracle):
+def test_a_chat_is_the_librarys_in_openais_format(host, oracle):
     reply, wanted = host.chat(), oracle.chat(HELLO, max_tokens=24)
     ChatCompletion.model_validate(reply.to_dict(), strict=True)
     (choice,) = reply.choices
@@ -39,10 +39,10 @@ def test_a_stream_has_a_role_then_the_text_then_the_usage(host):
     whole = host.chat(**SAMPLED)
     for chunk in chunks:
         ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
-    *said, counted = chunks
-    assert said[0].choices[0].delta.role == "assistant"
-    assert text_of(said) == whole.choices[0].message.content
-    assert [c.choices[0].finish_reason for c in said] == [None] * (len(said) - 1) + ["length"]
+    *content, counted = chunks
+    assert content[0].choices[0].delta.role == "assistant"
+    assert text_of(content) == whole.choices[0].message.content
+    assert [c.choices[0].finish_reason for c in content] == [None] * (len(content) - 1) + ["length"]
     assert (counted.choices, counted.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert len({chunk.id for chunk in chunks}) == 1
     assert all(chunk.choices for chunk in host.chat(stream=True))
@@ -144,15 +144,15 @@ def test_a_chats_log_probabilities_spell_its_text(host):
     assert host.chat().choices[0].logprobs is None
 
 
-class Order(pydantic.BaseModel):
+class Meal(pydantic.BaseModel):
     dish: Literal["soup", "salad"]
     urgent: bool
 
 
-def test_an_answer_follows_a_schema_compactly_and_what_is_forced_is_guessed(checkpoint):
-    with hosted(Served("tiny", LLM(checkpoint("llama", chat=True), threads=1))) as host:
+def test_an_answer_follows_a_schema_compactly_and_forced_tokens_are_drafted(checkpoint):
+    with hosted(ServedModel("tiny", LLM(checkpoint("llama", chat=True), threads=1))) as host:
         reply = host.client.chat.completions.parse(
-            model="tiny", messages=HELLO, response_format=Order, extra_body=TRACE, **SAMPLED
+            model="tiny", messages=HELLO, response_format=Meal, extra_body=TRACE, **SAMPLED
         )
         loose = host.chat(response_format={"type": "json_object"}, logit_bias={"92": 100})
     (choice,) = reply.choices
@@ -184,7 +184,9 @@ def test_speculation_can_be_turned_off_for_a_request(host):
     assert fast.trace["stats"]["drafted"] > 0 == plain.trace["stats"]["drafted"]
 
 
-def test_a_seed_gives_the_same_tokens_alone_and_among_16_cold_and_reused(endless, oracle, brake):
+def test_a_seed_gives_the_same_tokens_alone_and_among_16_cold_and_reused(
+    endless, oracle, pass_allowed
+):
     def asked(number):
         return [{"role": "user", "content": f"{number} is a long enough opening. " * 6}]
 
@@ -193,23 +195,23 @@ def test_a_seed_gives_the_same_tokens_alone_and_among_16_cold_and_reused(endless
         return ids(reply.choices[0]), reply.usage.prompt_tokens_details.cached_tokens > 100
 
     def among_others(host):
-        brake.clear()
+        pass_allowed.clear()
         with ThreadPoolExecutor(17) as pool:
             answers = [pool.submit(answer, host, number) for number in range(17)]
             until(lambda: host.metric("waiting") + host.metric("running") >= 17)
-            brake.set()
+            pass_allowed.set()
         return [each.result() for each in answers]
 
-    brake.set()
+    pass_allowed.set()
     wanted = [oracle.chat(asked(n), max_tokens=40, **SAMPLED).token_ids for n in range(18)]
-    with hosted(Served("tiny", LLM(endless, threads=1))) as host:
+    with hosted(ServedModel("tiny", LLM(endless, threads=1))) as host:
         assert [answer(host, 17) for _ in range(2)] == [(wanted[17], False), (wanted[17], True)]
         for reused in (False, True):
             assert among_others(host) == [(tokens, reused) for tokens in wanted[:17]]
 
 
 def test_the_operators_options_are_defaults(endless, oracle):
-    with hosted(Served("tiny", LLM(endless, threads=1), {"max_tokens": 3, **SAMPLED})) as host:
+    with hosted(ServedModel("tiny", LLM(endless, threads=1), {"max_tokens": 3, **SAMPLED})) as host:
         default, longer = host.chat(max_tokens=None), host.chat(max_tokens=9)
     assert default.usage.completion_tokens == 3
     assert longer.choices[0].message.content == oracle.chat(HELLO, max_tokens=9, **SAMPLED).text
@@ -218,7 +220,7 @@ def test_the_operators_options_are_defaults(endless, oracle):
 def test_the_manuals_example_runs(endless, oracle, capsys):
     manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", manual, re.S)
-    with hosted(Served(DEFAULT_MODEL, LLM(endless, threads=1), {"max_tokens": 9})) as host:
+    with hosted(ServedModel(DEFAULT_MODEL, LLM(endless, threads=1), {"max_tokens": 9})) as host:
         exec(example.replace("http://127.0.0.1:8000", host.url), {})
     wanted = oracle.generate("Why is the sky blue?", max_tokens=9).text
     assert capsys.readouterr().out == wanted + "\n"
@@ -232,7 +234,7 @@ def test_the_model_is_listed(host):
     assert host.send("GET", "/health")[:2] == (200, {"status": "ok"})
 
 
-def test_metrics_agree_with_an_answers_own_figures(host):
+def test_metrics_agree_with_the_requests_own_stats(host):
     def read():
         counters = ("generated_tokens", "steps", "guesses", "accepted_guesses", "depth_accepted")
         times = ("time_to_first_token", "time_per_token")
