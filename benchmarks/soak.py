@@ -125,10 +125,8 @@ def soak(model: str, requests: int, clients: int) -> list[str]:
     oracle = with_torch_if_needed(lambda: LLM(model, draft="none", prefix_cache_mb=0, threads=1))
     wrong = [at for at, each in enumerate(cases) if not is_right(oracle, each, *results[at])]
     fifths = [median(memory[at * requests // 5 : (at + 1) * requests // 5]) for at in range(5)]
-    counts, dropped = (
-        Counter(outcome for outcome, _ in results),
-        seen["foredraft_requests_total499"],
-    )
+    counts = Counter(outcome for outcome, _ in results)
+    dropped = seen["foredraft_requests_total499"]
     print(*(f"{count} {outcome}," for outcome, count in counts.items()), f"{len(wrong)} wrong.")
     print(f"The server dropped {dropped:.0f} before their end.")
     print(f"Prompt tokens from the prefix cache: {seen['foredraft_cached_tokens_total']:.0f}.")

@@ -62,7 +62,7 @@ def test_a_grammar_that_exceeds_a_limit_late_fails_at_the_same_token(
     assert len(pieces) == 21
 
 
-def test_a_schema_is_compiled_once_for_all_who_ask(own, compilations):
+def test_a_schema_is_compiled_once_for_concurrent_requests(own, compilations):
     llm, started = own
     schema = {"enum": [f"value {n}" for n in range(2000)]}
     with ThreadPoolExecutor(4) as pool:
@@ -81,18 +81,18 @@ def test_a_compile_error_is_cached_but_a_crash_only_for_a_while(own, compilation
         return len(compilations)
 
     assert refused_twice() == 2
-    monkeypatch.setattr(compiler, "_DOUBT_SECONDS", -1)
+    monkeypatch.setattr(compiler, "_CRASH_EXPIRY_SECONDS", -1)
     assert refused_twice() == 4
 
 
 def test_only_the_latest_grammars_are_cached(own, compilations, monkeypatch):
     llm, started = own
-    monkeypatch.setattr(compiler, "_KEPT_GRAMMARS", 2)
+    monkeypatch.setattr(compiler, "_MAX_CACHED_GRAMMARS", 2)
     for value in (1, 2, 1, 3, 1, 2):
         assert llm.generate([1], response_format={"const": value}).text == str(value)
     assert len(compilations) == 4
     until(lambda: len(started()) == 3)
-    monkeypatch.setattr(compiler, "_KEPT_BYTES", 1000)
+    monkeypatch.setattr(compiler, "_MAX_CACHED_BYTES", 1000)
     assert llm.generate([1], response_format={"enum": [str(n) * 9 for n in range(9999)]}).text
     until(lambda: len(started()) == 1)
 
@@ -146,7 +146,7 @@ def test_workers_that_are_killed_are_replaced(own):
     ],
     ids=["plain", "drafted", "beams"],
 )
-def test_others_go_on_while_a_grammar_takes_its_time(own, method):
+def test_a_slow_grammar_worker_blocks_no_other_request(own, method):
     llm, started = own
     options = {"response_format": WORDS, "seed": 1, **method}
     expected = llm.generate([1], **options).token_ids

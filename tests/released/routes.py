@@ -9,7 +9,7 @@ from server.test_tools import CLOCK, NAMED, TAGGED, WEATHER, tokenizer_of
 from speech.sounds import babble, write
 
 from foredraft import LLM
-from foredraft.server.models import Served
+from foredraft.server.models import ServedModel
 
 SHARED = {
     **{"model": "tiny", "n": 2, "max_tokens": 9, "max_completion_tokens": 8, "seed": -1},
@@ -61,7 +61,10 @@ def replies(folder, whisper):
     """The status and body of each."""
     tokenizer_of(TAGGED).save_pretrained(tiny.save(folder, max_position_embeddings=1024))
     sound = write(folder / "sound.wav", babble(1)).read_bytes()
-    models = Served("tiny", LLM(folder, threads=1)), Served("whisper", LLM(whisper, threads=1))
+    models = (
+        ServedModel("tiny", LLM(folder, threads=1)),
+        ServedModel("whisper", LLM(whisper, threads=1)),
+    )
     with (
         hosted(*models) as host,
         httpx2.Client(base_url=host.url, trust_env=False, timeout=60) as client,

@@ -1,3 +1,4 @@
+import socket
 import threading
 
 import pytest
@@ -26,6 +27,16 @@ def host(endless):
         ServedModel("tiny", LLM(endless, draft=["lookup", "recycle"], gamma=3, threads=1))
     ) as it:
         yield it
+
+
+@pytest.fixture
+def unvisited_url():
+    """The URL of a listener of our own. The test fails if anything connects to it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/a"
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
 
 
 @pytest.fixture

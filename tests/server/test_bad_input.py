@@ -11,7 +11,6 @@ from foredraft.server.protocol import ChatCompletionRequest, CompletionRequest
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
-IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}
 
 
 def nested(levels):
@@ -29,6 +28,14 @@ def message_of(content, role="user"):
     return {"messages": [{"role": role, "content": content}]}
 
 
+def assert_refused(host, fields, param):
+    status, body, _ = host.send("POST", CHAT, {"messages": HELLO, "max_tokens": 1, **fields})
+    error = body["error"]
+    assert (status, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert param in error["message"]
+    assert len(error["message"]) < 500
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -40,7 +47,6 @@ def message_of(content, role="user"):
         (message_of(None), "messages[0].content"),
         (message_of("a\ud800"), "messages[0].content"),
         (message_of("a", role="king"), "messages[0].role"),
-        (message_of([IMAGE]), "messages[0].content[0].type"),
         (message_of("long " * 200_000), "messages"),
         ({"model": 3}, "model"),
         ({"n": 0}, "n"),
@@ -70,7 +76,6 @@ def message_of(content, role="user"):
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"response_format": formatted({"type": "sandwich"})}, "response_format"),
         ({"response_format": formatted(nested(limits.NESTING))}, "response_format"),
-        ({"response_format": formatted({"$ref": "http://127.0.0.1:9/s"})}, "response_format"),
         ({"metadata": [0] * limits.VALUES}, "metadata"),
         ({"tools": [TOOL]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -84,11 +89,13 @@ def message_of(content, role="user"):
     ],
 )
 def test_a_bad_chat_gets_a_400_that_names_the_field(host, fields, param):
-    status, body, _ = host.send("POST", CHAT, {"messages": HELLO, "max_tokens": 1, **fields})
-    error = body["error"]
-    assert (status, error["param"], error["type"]) == (400, param, "invalid_request_error")
-    assert param in error["message"]
-    assert len(error["message"]) < 500
+    assert_refused(host, fields, param)
+
+
+def test_a_url_in_an_image_or_a_schema_is_refused_and_not_fetched(host, unvisited_url):
+    image = {"type": "image_url", "image_url": {"url": unvisited_url}}
+    assert_refused(host, message_of([image]), "messages[0].content[0].type")
+    assert_refused(host, {"response_format": formatted({"$ref": unvisited_url})}, "response_format")
 
 
 @pytest.mark.parametrize(

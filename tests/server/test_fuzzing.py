@@ -29,32 +29,9 @@ FORMATS = st.sampled_from(
 )
 ODD = st.sampled_from(["\ud800", "<|end|>", "", " ", 1e400, float("nan"), [[]], [None], {"": {}}])
 FRAGMENTS = [
-    *(
-        "<tool_call>",
-        "</tool_call>",
-        "<tool",
-        "</to",
-        "[CALLS]",
-        "[",
-        "]",
-        "{",
-        "}",
-        ",",
-        " ",
-        "\n",
-    ),
-    *(
-        '{"name": "f"',
-        '{"name": []',
-        ', "arguments": ',
-        '"',
-        "\\ud800",
-        "{}",
-        "1e999",
-        "a",
-        "null",
-        "\n" * 99,
-    ),
+    *("<tool_call>", "</tool_call>", "<tool", "</to", "[CALLS]", "[", "]", "{", "}", ",", " "),
+    *("\n", '{"name": "f"', '{"name": []', ', "arguments": ', '"', "\\ud800", "{}", "1e999"),
+    *("a", "null", "\n" * 99),
 ]
 
 

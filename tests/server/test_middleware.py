@@ -1,6 +1,8 @@
 """API keys, limits, and clients that stall or disconnect."""
 
 import json
+import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -122,6 +124,21 @@ def test_capacity_is_free_by_the_time_the_last_bytes_are_sent(stream):
     with ThreadPoolExecutor(1) as pool:  # Playwright may have an event loop on this thread.
         pool.submit(anyio.run, post, post).result()
     assert statuses == ([200, 429, 429, 200] if stream else [200, 200])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_back_to_back_requests_on_a_full_server_get_no_429(model, stream):
+    """Pipelined, so that each is admitted the moment that the one before has been answered."""
+    body = json.dumps({"messages": HELLO, "max_tokens": 2, "stream": stream})
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+    requests = f"{head}\r\n{body}" * 3 + f"{head}Connection: close\r\n\r\n{body}"
+    with (
+        hosted(model, max_batch=1, max_queue=0) as host,
+        socket.create_connection(("127.0.0.1", host.port), 30) as client,
+    ):
+        client.sendall(requests.encode())
+        with client.makefile("rb") as responses:
+            assert re.findall(rb"HTTP/1.1 (\d+)", responses.read()) == [b"200"] * 4
 
 
 @pytest.mark.parametrize("stream", [False, True])

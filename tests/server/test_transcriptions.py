@@ -65,8 +65,7 @@ def test_a_long_recording_streams_by_the_window(both, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"file": b"#EXTM3U\n#EXTINF:1,\nhttp://127.0.0.1:9/a.mp3\n"}, "file"),
-        ({"file": ("/etc/hostname", b"")}, "file"),
+        ({"file": b"not audio"}, "file"),
         ({"language": "Klingon"}, "language"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": -1}, "temperature"),
@@ -87,6 +86,14 @@ def test_a_bad_upload_names_its_field_and_leaves_no_file(
     assert raised.value.param == param
     assert str(folder) not in raised.value.message
     until(lambda: not list(folder.iterdir()))
+
+
+def test_neither_a_playlist_nor_an_uploads_name_is_followed(both, noise, tmp_path, unvisited_url):
+    playlist = f"#EXTM3U\n#EXTINF:1,\n{unvisited_url}.mp3\n".encode()
+    for file in (playlist, (f"{tmp_path}/noise.wav", b"")):
+        with pytest.raises(openai.BadRequestError) as raised:
+            both.client.audio.transcriptions.create(model=TINY, file=file)
+        assert raised.value.param == "file"
 
 
 def test_a_path_is_no_upload(both, noise, tmp_path):

@@ -14,17 +14,12 @@ from foredraft.cli.measuring import (
     load_models,
     print_result,
 )
-from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
+from foredraft.cli.options import AsJson, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError
 
-_BENCH_ONLY = (
-    "subdraft",
-    "gamma",
-    "verify",
-    "overlap",
-)  # What bench compares, and advise does not.
+_BENCH_ONLY = ("subdraft", "gamma", "verify", "overlap")
 _PLACEMENT = ("runtime", "device", "dtype", "device_map", "draft_runtime", "draft_device")
 
 
@@ -38,7 +33,7 @@ def advise(
         bool, typer.Option("--metadata-only", help="Check the candidates, and fetch no weights.")
     ] = False,
     raw: Raw = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
     report: Report = None,
     force: Force = False,
 ) -> None:

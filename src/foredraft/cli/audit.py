@@ -13,7 +13,7 @@ from foredraft.cli.measuring import (
     load_models,
     print_result,
 )
-from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
+from foredraft.cli.options import AsJson, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.errors import InputError
 
@@ -27,7 +27,7 @@ def audit(
         int, typer.Option(min=100, max=100_000, help="Tokens for a test of the distribution.")
     ] = 2000,
     raw: Raw = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check that speculation gives plain decoding's answers. Exits with 1 if it does not."""
     options = benchmark_options(shared)

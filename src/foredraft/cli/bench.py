@@ -15,7 +15,7 @@ from foredraft.cli.measuring import (
     load_models,
     print_result,
 )
-from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
+from foredraft.cli.options import AsJson, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.errors import InputError, require_one_of
 
@@ -46,7 +46,7 @@ def bench(
         int, typer.Option(min=0, max=1000, help="Short untimed runs of each configuration.")
     ] = 1,
     raw: Raw = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
     csv: Annotated[Path | None, typer.Option(help="Also write the results here, as CSV.")] = None,
     report: Report = None,
     force: Force = False,

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from foredraft.cli.lazy_torch import with_torch_if_needed
-from foredraft.cli.options import Json, Raw, SharedOptions, with_shared_options
+from foredraft.cli.options import AsJson, Raw, SharedOptions, with_shared_options
 from foredraft.cli.terminal import note
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError, TorchMissingError, shown
@@ -52,7 +52,7 @@ def distill(
         int | None, typer.Option(help="Prompts to measure on. Default: a fifth, and 16 at most.")
     ] = None,
     raw: Raw = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Distil the target into a draft model. Run it again to resume."""
     from foredraft.verifiers import RULES

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.options import Color, Json, Raw, SharedOptions, ShowStats, with_shared_options
+from foredraft.cli.options import AsJson, Color, Raw, SharedOptions, ShowStats, with_shared_options
 from foredraft.cli.terminal import note, print_stats, print_stream, warn_if_lossy
 from foredraft.core.errors import InputError
 from foredraft.core.text_input import read_text, stdin_is_fed
@@ -27,7 +27,7 @@ def generate(
     ] = None,
     prediction_file: Annotated[Path | None, typer.Option(help="The same, from a file.")] = None,
     raw: Raw = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
     color: Color = False,
     stats: ShowStats = False,
 ) -> None:

@@ -39,9 +39,7 @@ class SharedOptions:
             f"A Hub id or a folder. Default: {DEFAULT_MODEL}, or {DEFAULT_SPEECH_MODEL} for audio."
         ),
     ] = None
-    weights: Annotated[str, _model("stored (as in the checkpoint), or quantized: int8, int4.")] = (
-        "stored"
-    )
+    weights: Annotated[str, _model("stored (the checkpoint's), or int8 or int4.")] = "stored"
     runtime: Annotated[str, _model("auto, native or torch.")] = "auto"
     device: Annotated[str | None, _model("For torch: cpu, cuda, cuda:1, mps...")] = None
     dtype: Annotated[str | None, _model("For torch: float32, bfloat16 or float16.")] = None
@@ -114,9 +112,7 @@ class SharedOptions:
         float | None, _sampling("Minimum probability, relative to the top token's.")
     ] = None
     repetition_penalty: Annotated[float | None, _sampling("1 is none.")] = None
-    presence_penalty: Annotated[float | None, _sampling("Penalises tokens already generated.")] = (
-        None
-    )
+    presence_penalty: Annotated[float | None, _sampling("For tokens already generated.")] = None
     frequency_penalty: Annotated[float | None, _sampling("The same, per occurrence.")] = None
     no_repeat_ngram_size: Annotated[
         int | None, _sampling("No n-gram of this size occurs twice.")
@@ -132,7 +128,7 @@ class SharedOptions:
 
     @property
     def parsed_gamma(self) -> int | str:
-        """A whole number, or else the text as given, which whoever takes it then checks."""
+        """--gamma as a whole number, or else as given. Its range is checked like any option's."""
         return int(self.gamma) if self.gamma.isdecimal() and len(self.gamma) < 9 else self.gamma
 
     def request_options(self) -> dict[str, Any]:
@@ -165,9 +161,8 @@ class SharedOptions:
                     checkpoint.require_kind(speech=kind == "speech")
                 defaults.beams(request(), verify, overlap)
 
-        given: dict[str, Any] = (
-            vars(self) | {"model": model, "gamma": self.parsed_gamma, "progress": True} | options
-        )
+        given: dict[str, Any] = {**vars(self), "model": model, "gamma": self.parsed_gamma}
+        given |= {"progress": True, **options}
         accepted = inspect.signature(LLM).parameters
         return Checked(**{k: v for k, v in given.items() if k in accepted and v is not None})
 
@@ -182,7 +177,7 @@ def _schema(given: str) -> Any:
         ) from error
 
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
 Color = Annotated[
     bool, typer.Option("--color", help="Colour tokens: accepted draft, correction or bonus.")

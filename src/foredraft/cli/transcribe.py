@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from foredraft.cli.options import Json, SharedOptions, ShowStats, with_shared_options
+from foredraft.cli.options import AsJson, SharedOptions, ShowStats, with_shared_options
 from foredraft.cli.terminal import escape_controls, note, print_stats
 from foredraft.core.defaults import DEFAULT_SPEECH_MODEL
 from foredraft.core.errors import InputError, require_one_of
@@ -37,7 +37,7 @@ def transcribe(
     output_format: Annotated[
         str | None, typer.Option("--format", help="text (default), srt, vtt or json.")
     ] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
     stats: ShowStats = False,
 ) -> None:
     """Transcribe an audio file with a Whisper model."""

@@ -77,9 +77,7 @@ class Compiler:
         self.end_tokens = frozenset(end_tokens)
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._worker: Channel | None = None
-        self._cache: OrderedDict[bytes, CompiledGrammar] = (
-            OrderedDict()
-        )  # The least recently used first.
+        self._cache: OrderedDict[bytes, CompiledGrammar] = OrderedDict()  # The oldest use first.
         self._outcomes: dict[bytes, tuple[GrammarError | None, float]] = {}  # And when.
         self._lock = threading.Lock()
 
@@ -125,10 +123,8 @@ class Compiler:
 
     def _raise_cached_error(self, key: bytes) -> None:
         failure, when = self._outcomes.get(key, (None, 0))
-        if (
-            isinstance(failure, WorkerEndedError)
-            and time.monotonic() > when + _CRASH_EXPIRY_SECONDS
-        ):
+        expired = time.monotonic() > when + _CRASH_EXPIRY_SECONDS
+        if isinstance(failure, WorkerEndedError) and expired:
             del self._outcomes[key]
         elif failure:
             raise copy.copy(failure)  # A traceback would keep its whole request alive.

@@ -111,10 +111,8 @@ class Service:
         # Imported here, so that text models never load FFmpeg.
         from foredraft.server.transcriptions import TranscriptionHandler
 
-        translate, context = (
-            request.scope["path"].endswith("translations"),
-            request.scope["context"],
-        )
+        translate = request.scope["path"].endswith("translations")
+        context = request.scope["context"]
         async with request.form(max_files=1, max_fields=32, max_part_size=2**16) as form:
             handler = await run_in_threadpool(
                 TranscriptionHandler, form, self.models, translate, context

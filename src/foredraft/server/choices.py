@@ -63,11 +63,8 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    id_prefix, response_object, chunk_object = (
-        "chatcmpl",
-        "chat.completion",
-        "chat.completion.chunk",
-    )
+    id_prefix = "chatcmpl"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, prepared: PreparedRequest, index: int) -> None:
         super().__init__(prepared, index)
@@ -97,7 +94,8 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
-    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    response_object = chunk_object = "text_completion"
     _offset = 0  # Characters so far.
 
     def _content(self, pieces: Sequence[Piece]) -> Json:

@@ -43,7 +43,7 @@ class Metrics:
         self.drafted = counter("guesses", "Draft tokens of finished sequences.", "drafter")
         self.accepted = counter("accepted_guesses", "Of those, the accepted ones.", "drafter")
         self.tried_at = counter("depth_tried", "Steps that reached this draft depth.", "depth")
-        self.accepted_at = counter("depth_accepted", "Steps that accepted one.", "depth")
+        self.accepted_at = counter("depth_accepted", "Steps that accepted at it.", "depth")
 
     def finished(self, stats: Stats) -> None:
         self.prompt.inc(stats.prompt_tokens)

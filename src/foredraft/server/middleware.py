@@ -145,7 +145,7 @@ class _Connection:
         elif self.status and not message.get("more_body"):
             if self._context.status == 499:
                 self._context.status = self.status
-            # The client may send its next request as soon as it has these bytes.
+            # Free the capacity first: a client that has these bytes may send its next request.
             self._context.close()
         try:
             with anyio.fail_after(limits.STALL_SECONDS):

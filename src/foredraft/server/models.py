@@ -19,9 +19,7 @@ _OPENAI_WHISPER = "whisper-1"  # Many clients hard-code this name.
 class ServedModel:
     name: str
     llm: LLM
-    defaults: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # Options that a request may override.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # A request may override them.
 
     @property
     def runner(self) -> Runner:

@@ -52,9 +52,8 @@ class PreparedRequest:
     def requests(self) -> list[Request]:
         """The engine's: n for the first prompt, then n for the next."""
         runner, tools = self.model.runner, self.tools
-        with attributed_to(
-            "messages" if isinstance(self.body, ChatCompletionRequest) else "prompt"
-        ):
+        field = "messages" if isinstance(self.body, ChatCompletionRequest) else "prompt"
+        with attributed_to(field):
             if tools:
                 ends = runner.generation_config.end_tokens(self.prompts[0])
                 grammar = tools.grammar(runner.models.compiler(ends))
@@ -121,9 +120,7 @@ def _options(body: GenerationRequest, model: ServedModel) -> Json:
         given["top_p"] = 1e-9
     if body.logit_bias:
         given["logit_bias"] = {_token(key): bias for key, bias in body.logit_bias.items()}
-    if (call_format := body.response_format) is not None and call_format.get(
-        "type"
-    ) not in _FORMATS:
+    if body.response_format is not None and body.response_format.get("type") not in _FORMATS:
         raise bad_request("response_format", f"Its type must be one of: {', '.join(_FORMATS)}.")
     if body.prediction:
         given["prediction"] = text_of(body.prediction.content)

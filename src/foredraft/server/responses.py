@@ -40,11 +40,10 @@ class ResponseBuilder:
         self._outputs: list[list[Piece]] = [[] for _ in requests]
         self._stats: dict[int, Stats] = {}
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        streamed = prepared.body.stream
         self._head = {
             "id": f"{choice_type.id_prefix}-{secrets.token_hex(12)}",
-            "object": choice_type.chunk_object
-            if prepared.body.stream
-            else choice_type.response_object,
+            "object": choice_type.chunk_object if streamed else choice_type.response_object,
             "created": int(time.time()),
             "model": prepared.model.name,
         }

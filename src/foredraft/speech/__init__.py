@@ -1,1 +1,1 @@
-"""Speech to text: audio files, windows of sound, and Whisper's tokens."""
+"""Speech to text: audio files, 30-second windows, and Whisper's tokens."""

@@ -15,10 +15,8 @@ from foredraft.speech.timestamps import Phrase
 
 _MIN_ADVANCE = 1.0  # Seconds.
 _TIMESTAMP_ERROR = 0.4  # How far from a timestamp to look for the pause that it means.
-_MAX_OVERLAP_TOKENS, _MAX_OVERLAP_SECONDS = (
-    100,
-    20,
-)  # The context and the window need room for what follows.
+# The context and the window need room for what follows the overlap.
+_MAX_OVERLAP_TOKENS, _MAX_OVERLAP_SECONDS = 100, 20
 _LOOP_REPEATS, _LOOP_TOKENS = 4, 32  # People repeat themselves too, but seldom more than this.
 
 

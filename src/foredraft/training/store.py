@@ -17,6 +17,7 @@ from foredraft.workbench.prompt_files import Case
 
 _FORMAT = 1
 _MAX_HELD_OUT, _HELD_OUT_SHARE = 16, 0.2
+# `lesson` holds the soft targets. The name is part of the stored format.
 _TABLES = f"""
 PRAGMA user_version = {_FORMAT};
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);

@@ -60,10 +60,8 @@ class Student:
     @torch.no_grad()
     def generate(self, prompt: TokenizedPrompt, params: SamplingParams) -> list[int]:
         """Samples its own answer, by Gumbel-max."""
-        random, max_tokens = (
-            torch.Generator().manual_seed(params.seed),
-            min(params.max_tokens, self.longest_answer),
-        )
+        random = torch.Generator().manual_seed(params.seed)
+        max_tokens = min(params.max_tokens, self.longest_answer)
         state, pending = self._begin(prompt), prompt.tokens[max_tokens - self.network.context :]
         answer: list[int] = []
         while len(answer) < max_tokens and not params.end_tokens.intersection(answer[-1:]):

@@ -11,9 +11,7 @@ TOP_K = 64  # Tokens kept of each distribution. The rest are merged into one.
 @dataclass(frozen=True)
 class SoftTargets:
     answer: NDArray[np.int32]  # [positions]
-    tokens: NDArray[
-        np.int32
-    ]  # [positions, TOP_K]: the target's likeliest, before answer[position].
+    tokens: NDArray[np.int32]  # [positions, TOP_K]: the top tokens before answer[position].
     probabilities: NDArray[np.float32]  # [positions, TOP_K]
 
 

@@ -59,11 +59,8 @@ def arguments_only(function: FunctionDefinition) -> str:
 def _calls(
     call_format: ToolCallFormat, functions: Sequence[FunctionDefinition], parallel: bool
 ) -> str:
-    more = (
-        f"({_literal(call_format, call_format.separator)} call)*"
-        if parallel and call_format.separator
-        else ""
-    )
+    separator = call_format.separator if parallel else None
+    more = f"({_literal(call_format, separator)} call)*" if separator else ""
     choices = " | ".join(_call(call_format, function) for function in functions)
     return f"calls: call {more} {_literal(call_format, call_format.closing)}\ncall: {choices}\n"
 

@@ -57,9 +57,8 @@ class _SchemaChecker:
         return function
 
     def _drop_bad_pattern(self, schema: Schema) -> None:
-        if "pattern" in schema and self._compile_error(
-            compact_json({"pattern": schema["pattern"]})
-        ):
+        pattern = {"pattern": schema.get("pattern")}
+        if "pattern" in schema and self._compile_error(compact_json(pattern)):
             del schema["pattern"]
 
     def _compile_error(self, grammar: str) -> str | None:
