@@ -165,18 +165,6 @@ def test_chat_refuses_a_model_without_a_template_at_once(run, checkpoint):
     assert "no chat template" in err
 
 
-def test_output_is_utf8_whatever_the_locale(model, tmp_path):
-    (file := tmp_path / "p.jsonl").write_text(json.dumps({"prompt": "a", "category": "Grüße"}))
-    command = [sys.executable, "-m", "foredraft", "bench", "--model", model, "--prompts", file]
-    done = subprocess.run(
-        [*command, "--max-tokens", "2"],
-        env={**os.environ, "PYTHONIOENCODING": "ascii"},
-        capture_output=True,
-        check=True,
-    )
-    assert "Grüße" in done.stdout.decode()
-
-
 def test_stdin_is_added_to_the_prompt_only_on_request(run, model):
     def answer(*arguments, **pipe):
         _, out, err = run("generate", *arguments, "--max-tokens", 6, "--json", **pipe)

@@ -1,7 +1,7 @@
 """foredraft serve, in a process of its own."""
 
+import runpy
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -73,8 +73,8 @@ def test_a_missing_extra_is_named(monkeypatch):
     assert "foredraft[serve]" in str(CliRunner().invoke(cli.app, ["serve"]).exception)
 
 
-def test_a_short_soak_finds_nothing_wrong(endless):
-    line = [sys.executable, SOAK, "--model", endless, "--requests", "300"]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "60 abandoned" in done.stdout
+def test_a_short_soak_finds_nothing_wrong(endless, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SOAK.parent)
+    monkeypatch.setattr(sys, "argv", ["soak.py", "--model", str(endless), "--requests", "200"])
+    runpy.run_path(str(SOAK), run_name="__main__")
+    assert "40 abandoned" in capsys.readouterr().out

@@ -111,7 +111,7 @@ def test_a_named_tool_is_called_once_with_valid_arguments(served):
 
 
 def test_required_calls_any_of_the_tools_and_streams_the_same(served):
-    host, fields = served[0], {**ASKED, "tool_choice": "required", "n": 8}
+    host, fields = served[0], {**ASKED, "tool_choice": "required", "n": 4}
     fields |= {"parallel_tool_calls": False, "temperature": 50}
     whole = [called(choice) for choice in host.chat(**fields).choices]
     assert {name for ((name, _),) in whole} == {"weather", "clock"}

@@ -12,8 +12,9 @@ from foredraft.speech.files import AudioFile
 
 RATE = 16_000
 # Recorded speech if it is beside the checkout, and otherwise our own synthesized sentences.
-_RECORDED = Path(__file__).parents[3] / "shared/audio"
-CLIPS = _RECORDED if any(_RECORDED.glob("*.wav")) else Path(__file__).with_name("clips")
+_OUTSIDE = Path(__file__).parents[3] / "shared/audio"
+RECORDED = any(_OUTSIDE.glob("*.wav"))
+CLIPS = _OUTSIDE if RECORDED else Path(__file__).with_name("clips")
 # File name: codec.
 FORMATS = {
     "a.wav": "pcm_s16le",

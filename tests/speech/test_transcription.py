@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from speech.sounds import RATE, babble, clips, silence, spoken, tone, words, write
+from speech.sounds import RATE, RECORDED, babble, clips, silence, spoken, tone, words, write
 from speech.whisper import TINY, load
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
@@ -12,6 +12,8 @@ from foredraft.speech import transcriber as transcription
 from foredraft.speech.window_stats import WindowStats
 
 END = 50_257
+# Of the clips, such that the first 30 seconds end in the middle of a sentence.
+ORDERS = ["1202100", "20110202"] if RECORDED else ["120200", "0011021"]
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def test_beams_give_the_tokens_of_transformers(llm, oracle):
 
 
 @pytest.mark.parametrize("pauses", [True, False], ids=["cut at pauses", "cut inside words"])
-@pytest.mark.parametrize("order", ["1202100", "20110202"])
+@pytest.mark.parametrize("order", ORDERS)
 def test_long_speech_has_every_word_once(llm, monkeypatch, order, pauses):
     if not pauses:
         monkeypatch.setattr(transcription, "_PAUSE_SHARE", 0)

@@ -1,5 +1,6 @@
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from tiny import HEADS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft import LLM
+from foredraft import LLM, cli
 from foredraft.cli.options import SharedOptions
 from foredraft.training import comparison, distillation, student, trainer
 from foredraft.training.store import Store
@@ -127,19 +128,24 @@ def test_the_time_is_shared_out_and_more_minutes_train_further(run, monkeypatch,
     assert more["answering"]["seconds"] + more["training"]["seconds"] == 27
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_a_killed_run_resumes_without_answering_again(run, command, out, asked):
-    script = """
-import os, signal
-from foredraft.training.teacher import Teacher
-from foredraft import cli
-answer = Teacher.answer
-Teacher.answer = lambda self, prompts, turn: (
-    os.kill(os.getpid(), signal.SIGKILL) if turn > 8 else answer(self, prompts, turn)
-)
-cli.main()
-"""
-    killed = subprocess.run([sys.executable, "-c", script, *command()], capture_output=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    arguments, answer = command(), Teacher.answer
+
+    def answer_or_die(self, prompts, seed_offset):
+        if seed_offset > 8:
+            signal.raise_signal(signal.SIGKILL)
+        return answer(self, prompts, seed_offset)
+
+    def main():
+        Teacher.answer = answer_or_die
+        cli.app(arguments)
+
+    # A fork, since a new interpreter would spend seconds on importing torch.
+    killed = multiprocessing.get_context("fork").Process(target=main, daemon=True)
+    killed.start()
+    killed.join(120)
+    assert killed.exitcode == -signal.SIGKILL
     assert not out.exists()
     status, report, notes = run()
     assert status == 0

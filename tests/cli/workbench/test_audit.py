@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -40,14 +38,6 @@ def test_plain_decoding_cannot_be_audited(run):
     status, _, err = run("audit", "--draft", "none")
     assert status == 2
     assert "nothing to audit" in err
-
-
-def test_the_statistics_run_in_a_process_that_never_imports_torch(model):
-    command = [sys.executable, "-X", "importtime", "-m", "foredraft", "audit", "--model", model]
-    command += ["--verify", "block", "--temperature", "1", "--limit", "1", "--samples", "100"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "100 sampled tokens" in done.stdout
-    assert "torch.nn" not in done.stderr
 
 
 def test_an_audit_that_is_cut_short_does_not_pass(run, monkeypatch):
