@@ -5,6 +5,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 
 import psutil
+from grammar.hostile import has_ended
 from server.hosting import HELLO, command, streamed_text, until
 
 SHORT, LONG = 500, 2000  # Tokens: enough to outlast a kill, and a graceful shutdown.
@@ -70,4 +71,4 @@ def test_two_replicas_outlive_the_death_of_one_and_drain_on_sigterm(endless, ora
         process.terminate()
         assert streamed_text(last) == wanted[LONG]
         assert process.wait(60) == 0
-        assert not psutil.wait_procs(started, timeout=30)[1]
+        until(lambda: all(map(has_ended, started)), interval=POLL_SECONDS)

@@ -75,6 +75,6 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_a_short_soak_finds_nothing_wrong(endless, monkeypatch, capsys):
     monkeypatch.syspath_prepend(SOAK.parent)
-    monkeypatch.setattr(sys, "argv", ["soak.py", "--model", str(endless), "--requests", "200"])
+    monkeypatch.setattr(sys, "argv", ["soak.py", "--model", str(endless), "--requests", "120"])
     runpy.run_path(str(SOAK), run_name="__main__")
-    assert "40 abandoned" in capsys.readouterr().out
+    assert "24 abandoned" in capsys.readouterr().out

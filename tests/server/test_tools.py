@@ -235,11 +235,12 @@ def test_an_earlier_call_with_malformed_arguments_is_shown_as_it_was(served, arg
         "function": {"name": "f", "arguments": json.dumps({"malformed_arguments": arguments})},
     }
     result = {"role": "tool", "tool_call_id": "1", "content": "That is no JSON."}
+    fields = {"max_tokens": 1, "logprobs": True}  # Any change to the prompt moves these.
     found, expected = (
-        served[0].chat([*HELLO, {"role": "assistant", "tool_calls": [each]}, result]).choices
+        served[0].chat([*HELLO, {"role": "assistant", "tool_calls": [each]}, result], **fields)
         for each in (earlier, repaired)
     )
-    assert found == expected
+    assert found.choices == expected.choices
 
 
 def tool_of(name, strict=False, **properties):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from speech.sounds import RATE, RECORDED, babble, clips, silence, spoken, tone, words, write
 from speech.whisper import TINY, load
-from transformers import AutoProcessor, WhisperForConditionalGeneration
+from transformers import AutoFeatureExtractor, WhisperForConditionalGeneration
 
 from foredraft import LLM, ForedraftError
 from foredraft.speech import transcriber as transcription
@@ -25,7 +25,7 @@ def llm():
 def oracle():
     torch.set_num_threads(1)  # Its threads spin, and crawl when another test takes a core.
     model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(TINY)
+    extractor = AutoFeatureExtractor.from_pretrained(TINY)
 
     encoder, encoded = model.get_encoder().forward, {}
 
@@ -39,7 +39,7 @@ def oracle():
     model.get_encoder().forward = encode
 
     def tokens(samples, **options):
-        features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+        features = extractor(samples, sampling_rate=RATE, return_tensors="pt").input_features
         return [*model.generate(features, **options)[0].tolist(), END]
 
     return tokens
