@@ -1,45 +1,48 @@
-import re
+import copy
 
 import numpy as np
 import pytest
 import torch
-from speech.sounds import CLIPS, RATE, babble, clips, silence, tone, write
-from transformers import AutoProcessor, WhisperForConditionalGeneration
+from speech.sounds import RATE, RECORDED, babble, clips, silence, spoken, tone, words, write
+from speech.whisper import TINY, load
+from transformers import AutoFeatureExtractor, WhisperForConditionalGeneration
 
 from foredraft import LLM, ForedraftError
 from foredraft.speech import transcriber as transcription
 from foredraft.speech.window_stats import WindowStats
 
-TINY = "openai/whisper-tiny"
 END = 50_257
+# Of the clips, such that the first 30 seconds end in the middle of a sentence.
+ORDERS = ["1202100", "20110202"] if RECORDED else ["120200", "0011021"]
 
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(TINY)
+    return load()
 
 
 @pytest.fixture(scope="module")
 def oracle():
     torch.set_num_threads(1)  # Its threads spin, and crawl when another test takes a core.
     model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(TINY)
+    extractor = AutoFeatureExtractor.from_pretrained(TINY)
+
+    encoder, encoded = model.get_encoder().forward, {}
+
+    @torch.no_grad()
+    def encode(input_features, **options):
+        """Once for each clip: detecting the language would run it a second time."""
+        if (key := input_features.numpy().tobytes()) not in encoded:
+            encoded[key] = encoder(input_features, **options)
+        return copy.copy(encoded[key])  # Beam search expands it in place.
+
+    model.get_encoder().forward = encode
 
     def tokens(samples, **options):
-        features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+        features = extractor(samples, sampling_rate=RATE, return_tensors="pt").input_features
         return [*model.generate(features, **options)[0].tolist(), END]
 
     return tokens
-
-
-def words(text):
-    text = text.lower().replace("mr.", "mister").replace("coldhearted", "cold hearted")
-    # This model often mishears the end of the third clip, even with no edge near it.
-    return re.findall(r"[a-z]+", text.replace("able to suppose", "ill disposed"))
-
-
-def spoken():
-    return [words(path.read_text()) for path in sorted(CLIPS.glob("*.txt"))]
 
 
 def test_short_audio_gives_the_tokens_of_transformers(llm, oracle):
@@ -57,19 +60,19 @@ def test_short_audio_gives_the_tokens_of_transformers(llm, oracle):
         ({"language": "German", "translate": True}, {"language": "de", "task": "translate"}),
     ],
 )
-def test_so_it_does_with_timestamps_or_a_task(llm, oracle, ours, theirs):
+def test_timestamps_and_translation_give_the_tokens_of_transformers(llm, oracle, ours, theirs):
     audio = np.concatenate(clips())
     assert llm.transcribe(audio, **ours).token_ids == oracle(audio, **theirs)
 
 
 def test_a_smaller_whisper_drafts_without_changing_a_token():
-    base, audio = LLM("openai/whisper-base", draft=TINY), np.concatenate(clips())
+    base, audio = load("openai/whisper-base", draft=TINY), np.concatenate(clips())
     drafted = base.transcribe(audio, timestamps=True, gamma=4)
     assert drafted.token_ids == base.transcribe(audio, timestamps=True, draft="none").token_ids
     assert drafted.stats.drafters[TINY].accepted > len(drafted.token_ids) / 2
 
 
-def test_a_transcript_says_whether_a_lossy_rule_had_a_hand_in_it(llm):
+def test_a_transcript_says_whether_a_lossy_rule_changed_it(llm):
     assert llm.transcribe(clips()[1], draft="self:int8").exact
     assert not llm.transcribe(clips()[1], draft="self:int8", verify="bild").exact
 
@@ -80,7 +83,7 @@ def test_beams_give_the_tokens_of_transformers(llm, oracle):
 
 
 @pytest.mark.parametrize("pauses", [True, False], ids=["cut at pauses", "cut inside words"])
-@pytest.mark.parametrize("order", ["1202100", "20110202"])
+@pytest.mark.parametrize("order", ORDERS)
 def test_long_speech_has_every_word_once(llm, monkeypatch, order, pauses):
     if not pauses:
         monkeypatch.setattr(transcription, "_PAUSE_SHARE", 0)
@@ -117,7 +120,7 @@ def test_a_long_hiss_between_sentences_adds_nothing(llm):
     hiss = np.random.default_rng(0).normal(size=70 * RATE) / 2000
     result = llm.transcribe(np.concatenate([first, hiss, last]))
     assert words(result.text) == spoken()[0] + spoken()[2]
-    assert result.segments[-1].start == pytest.approx(77.1, abs=1)
+    assert result.segments[-1].start == pytest.approx(len(first) / RATE + 70, abs=1)
 
 
 def test_speech_under_a_loud_hum_is_not_taken_for_noise(llm):
@@ -132,7 +135,7 @@ def test_a_stop_string_ends_the_whole_transcript(llm, repeats):
     assert result.finish_reason == "stop"
 
 
-def test_figures_add_up_over_requests(checkpoint):
+def test_stats_add_up_over_requests(checkpoint):
     text, total = LLM(checkpoint(eos_token_id=None), gamma=3), WindowStats()
     pieces = list(text.stream("ab ab ab ab", max_tokens=60))
     once = pieces[-1].result.stats
@@ -156,7 +159,7 @@ def test_a_text_model_refuses_audio(checkpoint):
     [
         ("a.wav", {"sampling_rate": RATE}, "is for arrays"),
         ("a.wav", {"translate": "de"}, "True or False"),
-        (silence(1), {"language": "yue"}, "does not know Cantonese"),
+        (silence(1), {"language": "yue"}, "does not support Cantonese"),
         (silence(1), {"logprobs": 2}, "not for a transcript"),
         (silence(1), {"max_tokens": 0}, "max_tokens must be"),
     ],

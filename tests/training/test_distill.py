@@ -1,5 +1,6 @@
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -15,8 +16,8 @@ from safetensors.torch import load_file
 from tiny import HEADS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft import LLM
-from foredraft.cli.options import Shared
+from foredraft import LLM, cli
+from foredraft.cli.options import SharedOptions
 from foredraft.training import comparison, distillation, student, trainer
 from foredraft.training.store import Store
 from foredraft.training.teacher import Teacher
@@ -35,9 +36,9 @@ def asked(monkeypatch):
     """The prompts that the target answers for training."""
     asked, answer = [], Teacher.answer
 
-    def noted(self, prompts, turn):
+    def noted(self, prompts, seed_offset):
         asked.extend(tuple(prompt.tokens) for prompt in prompts)
-        return answer(self, prompts, turn)
+        return answer(self, prompts, seed_offset)
 
     monkeypatch.setattr(Teacher, "answer", noted)
     return asked
@@ -45,11 +46,11 @@ def asked(monkeypatch):
 
 @pytest.fixture
 def unloaded(monkeypatch):
-    monkeypatch.setattr(Shared, "load", lambda self: pytest.fail("The target was loaded."))
+    monkeypatch.setattr(SharedOptions, "load", lambda self: pytest.fail("The target was loaded."))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bart"])
-def test_a_cut_draft_guesses_held_out_answers_better(run, checkpoint, out, kind):
+def test_training_a_cut_draft_raises_its_held_out_acceptance_rate(run, checkpoint, out, kind):
     target = checkpoint(kind, eos_token_id=None)
     status, report, _ = run(model=target, draft=None, layers=1, epochs=8, learning_rate=1e-2)
     assert status == 0
@@ -80,7 +81,7 @@ def test_sampled_text_brings_the_whole_distribution_closer(run, checkpoint, out,
     assert (p - after).abs().sum() < 0.95 * (p - before).abs().sum()
 
 
-def test_the_figures_are_the_engines_on_prompts_that_were_not_trained_on(
+def test_the_reported_stats_are_the_engines_on_prompts_that_were_not_trained_on(
     run, checkpoint, out, prompts, asked
 ):
     target = checkpoint(eos_token_id=None)
@@ -103,7 +104,7 @@ def test_the_draft_keeps_its_type_and_settings_and_others_may_read_it(
     (start / "generation_config.json").write_text('{"top_p": 0.5}')  # transformers won't save this.
     status, table, notes = run(draft=start, json=None, prompts=None)
     assert status == 0
-    assert all(word in table for word in ("α", "tokens a step", "before", "after"))
+    assert all(word in table for word in ("α", "tokens per step", "before", "after"))
     assert f"--draft {out}" in notes
     assert {weight.dtype for weight in weights(out).values()} == {torch.bfloat16}
     for name in ("config.json", "generation_config.json", "chat_template.jinja"):
@@ -127,19 +128,24 @@ def test_the_time_is_shared_out_and_more_minutes_train_further(run, monkeypatch,
     assert more["answering"]["seconds"] + more["training"]["seconds"] == 27
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_a_killed_run_resumes_without_answering_again(run, command, out, asked):
-    script = """
-import os, signal
-from foredraft.training.teacher import Teacher
-from foredraft import cli
-answer = Teacher.answer
-Teacher.answer = lambda self, prompts, turn: (
-    os.kill(os.getpid(), signal.SIGKILL) if turn > 8 else answer(self, prompts, turn)
-)
-cli.main()
-"""
-    killed = subprocess.run([sys.executable, "-c", script, *command()], capture_output=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    arguments, answer = command(), Teacher.answer
+
+    def answer_or_die(self, prompts, seed_offset):
+        if seed_offset > 8:
+            signal.raise_signal(signal.SIGKILL)
+        return answer(self, prompts, seed_offset)
+
+    def main():
+        Teacher.answer = answer_or_die
+        cli.app(arguments)
+
+    # A fork, since a new interpreter would spend seconds on importing torch.
+    killed = multiprocessing.get_context("fork").Process(target=main, daemon=True)
+    killed.start()
+    killed.join(120)
+    assert killed.exitcode == -signal.SIGKILL
     assert not out.exists()
     status, report, notes = run()
     assert status == 0
@@ -247,7 +253,7 @@ def test_a_prompt_that_is_too_long_is_named_and_skipped(run, prompts):
         ({"learning_rate": -1}, "--learning-rate must"),
         ({"loss": "mse"}, "forward-kl, reverse-kl, js, tv"),
         ({"text": "both"}, "target, draft"),
-        ({"beams": 4}, "Leave --beams out"),
+        ({"beams": 4}, "Remove --beams"),
         ({"gamma": 0}, "--gamma must"),
         ({"gamma": "many"}, "--gamma must"),
         ({"holdout": 30}, "lower --holdout"),
