@@ -40,7 +40,7 @@ def source_for(files, seed):
 @memoized
 @torch.no_grad()
 def encoder_output(module, seed):
-    source = source_for(files := Checkpoint(module.name_or_path), seed)
+    source = source_for(files := open_checkpoint(module.name_or_path), seed)
     given = source.tokens if source.samples is None else files.features(source)
     return module.get_encoder()(torch.tensor(given)[None])
 

@@ -58,7 +58,9 @@ def load(configurations: Mapping[str, SharedOptions], raw: bool) -> "dict[str, C
     return {name: loaded[name] for name in configurations}
 
 
-def load_with_plain(configurations: Mapping[str, SharedOptions], raw: bool) -> "dict[str, Configuration]":
+def load_with_plain(
+    configurations: Mapping[str, SharedOptions], raw: bool
+) -> "dict[str, Configuration]":
     """Plain decoding comes first. It keeps the threads that an overlapped draft would take."""
     from foredraft.options.method import RULE_OF
 

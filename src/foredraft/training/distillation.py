@@ -27,7 +27,6 @@ from foredraft.training.trainer import Trainer, TrainingState
 from foredraft.workbench.prompt_files import Case
 
 _BATCH_SIZE = 8  # Answers that are generated, and then stored, together.
-_ALIKE = 0.95  # Tuned models add or rename a few special tokens.
 
 log = logging.getLogger("foredraft")
 
@@ -145,11 +144,10 @@ class _DistillationRun:
 
 def _require_pair(target: Checkpoint, draft: Checkpoint) -> None:
     target.require_kind(speech=False)
+    ours = target.tokenizer
     if draft.kind != target.kind:
         reason = f"it {KINDS[draft.kind]}, but the target {KINDS[target.kind]}"
-    elif target.tokenizer.agreement(draft.tokenizer) < _ALIKE or target.tokenizer.moved_in(
-        draft.tokenizer
-    ):
+    elif not ours.shares_ids_with(draft.tokenizer) or ours.moved_in(draft.tokenizer):
         reason = "their tokenizers differ, so their distributions cannot be compared"
     else:
         return

@@ -118,7 +118,7 @@ def _compare(
     except ForedraftError as error:
         candidate.refusal = str(error)
 
-    if agreement < SAME_TOKENIZER:
+    if not target.tokenizer.shares_ids_with(draft.tokenizer):
         reasons.append("It has another tokenizer, so it drafts through text, and less well.")
     if not candidate.same_family:
         reasons.append(f"It is a {draft.model_type}, and the target a {target.model_type}.")
