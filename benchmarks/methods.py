@@ -91,7 +91,7 @@ def useless_draft(folder: Path) -> str:
 
 def copying() -> Case:
     code = "\n".join(Path(automaton.__file__).read_text().splitlines()[:60])
-    task = "Return the whole file above, with Match renamed to Hit and nothing else changed."
+    task = "Return the whole file above, with SuffixMatch renamed to Hit and no other change."
     return Case(f"```python\n{code}\n```\n\n{task}", "copying", "")
 
 

@@ -109,7 +109,7 @@ void Pool::drain(int thread) {
     auto& range = shares_[(thread + offset) % threads()].range;
     for (uint64_t seen = range; static_cast<uint32_t>(seen) < seen >> 32;) {
       if (!range.compare_exchange_weak(seen, seen + 1)) continue;
-      // The job cannot end while we hold one of its tasks, so `call_` and `task_` are its own.
+      // The region cannot end while we hold one of its tasks, so `call_` and `task_` are its own.
       call_(task_, static_cast<uint32_t>(seen), thread);
       ++done;
       ++seen;

@@ -10,18 +10,18 @@
 
 namespace foredraft {
 
-// Runs numbered tasks on the calling thread and `threads - 1` workers.
+// Runs a parallel region of numbered tasks on the calling thread and `threads - 1` workers.
 //
 // Each thread starts on its own run of neighbouring tasks, which keeps its reads of memory
-// sequential, and then takes what the others have left. A job ends when its tasks are done, not
-// when every worker has reported, so a worker that is descheduled holds up at most one task.
+// sequential, and then takes what the others have left. A region ends when its tasks are done,
+// not when every worker has reported, so a worker that is descheduled holds up at most one task.
 class Pool {
  public:
   explicit Pool(int threads);
   ~Pool();
 
-  // Names two runs of `bytes` that a coming job will share out in order. Threads that have to wait
-  // fetch the start of their shares meanwhile, so memory stays busy between two matrices.
+  // Names two runs of `bytes` that a coming region will share out in order. Threads that have to
+  // wait fetch the start of their shares meanwhile, so memory stays busy between two matrices.
   void expect(const char* data, size_t bytes);
 
   int threads() const { return static_cast<int>(shares_.size()); }
