@@ -3,7 +3,7 @@ import pytest
 from fakes import FakeModel, hashed
 
 from foredraft.core.contracts import PREFILL_CHUNK, Segment, chain, reusable_prefix, rewind
-from foredraft.hub.checkpoint import Checkpoint
+from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.retokenized import Retokenized
 
 TEXTS = ["one two three four", "a b c d e f g h i j k l m n o p q r s t u", "so"]
@@ -11,7 +11,7 @@ TEXTS = ["one two three four", "a b c d e f g h i j k l m n o p q r s t u", "so"
 
 @pytest.fixture(scope="module")
 def tokenizer(checkpoint):
-    return Checkpoint(str(checkpoint())).tokenizer
+    return open_checkpoint(str(checkpoint())).tokenizer
 
 
 @pytest.fixture

@@ -214,7 +214,7 @@ def test_the_engine_keeps_the_targets_distribution(rule, levels, gamma):
 @pytest.mark.parametrize("rule", [Rejection(), Block()], ids=str)
 def test_an_exit_after_an_unlikely_draft_token_keeps_the_targets_distribution(rule):
     length_rule = lambda: AdaptiveExit(min_token_probability=0.25)  # noqa: E731
-    error, runs = error_of_the_engine(rule, [["draft"]], "auto", length_rule=length_rule)
+    error, runs = error_of_the_engine(rule, [["draft"]], "auto", TARGET, length_rule)
     assert error < 1e-12
     # With nothing accepted, there is room for two draft tokens, then one. Some runs exit early.
     assert {stats.drafted for stats in runs if not stats.accepted} == {2, 3}
