@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import numpy as np
 from traces import BATCH_SIZES, TARGET, TOP_K, Trace, read_traces
@@ -23,6 +24,7 @@ from foredraft.control.policy import DraftPolicy
 from foredraft.control.tuning import Tuning
 from foredraft.core.contracts import EncoderInput, Segment, Shape
 from foredraft.core.draft import Logits
+from foredraft.core.results import FinishReason
 from foredraft.core.sampling import Sampler, Sampling
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.drafters.context import DraftContext
@@ -49,7 +51,7 @@ class Workload:
     model_free: bool = True
     clients: int = 1
     cold: bool = False  # Each request meets a new policy, as with `foredraft generate`.
-    max_tokens: int = 1 << 20
+    max_tokens: int = 4096
     useless_share: float = 0  # Of the requests, the first ones, for which the sibling is useless.
 
 
@@ -75,11 +77,9 @@ ABLATIONS = {
     "chain rate": Tuning(chain_lengths=0),
     "least probability": Tuning(min_probability=1e-6),
     "depth limit": Tuning(min_depth=64),
-    "plain steps": Tuning(plain_every=math.inf),
     "model-free factor": Tuning(model_free_factor=1),
     "prefill cost": Tuning(horizon=math.inf),
     "growing horizon": Tuning(horizon_growth=0),
-    "short backlog": Tuning(short_backlog=2),
     "probes": Tuning(probe_share=0),
     "renewal": Tuning(renewal=0),
     "forgetting": Tuning(acceptance_memory=1),
@@ -87,9 +87,7 @@ ABLATIONS = {
     "fitted offsets": Tuning(offset_rate=0),
     "fitted slopes": Tuning(slope_rate=0),
     "supporting drafters": Tuning(support=1),
-    "calibration alone": Tuning(calibrate_alone=False),
     "drift": Tuning(drift=0),
-    "shape drift": Tuning(shape_drift=0),
     "outlier limit": Tuning(outlier_limit=1e9),
     "fast passes": Tuning(too_fast=math.inf),
 }
@@ -240,6 +238,15 @@ class ReplaySampler(Sampler):
         return noise[position]
 
 
+class ReplayAnswer(Answer):
+    """It stops where its trace does, which the policy must not know ahead."""
+
+    end: int
+
+    def add(self, *token: Any, **details: Any) -> FinishReason | None:
+        return super().add(*token, **details) or ("stop" if len(self.text) >= self.end else None)
+
+
 class Replay:
     def __init__(
         self,
@@ -305,9 +312,10 @@ class Replay:
             model_free = MODEL_FREE_DRAFTERS.values() if self._workload.model_free else ()
             drafters = DrafterSet([make() for make in model_free], models)
             drafter = drafter_for(method, drafters, context, engine)
-        end = min(len(trace.text), len(text) + self._workload.max_tokens)
+        limit = len(text) + self._workload.max_tokens
         counter = StatsCounter(len(text), 0, self._clock())
-        answer = Answer(text, Detokenizer(lambda tokens: "", ()), counter, (), end)
+        answer = ReplayAnswer(text, Detokenizer(lambda tokens: "", ()), counter, (), limit)
+        answer.end = len(trace.text)
         return TokenSequence(sampler, cache, drafter, method.verifier(), answer)
 
 

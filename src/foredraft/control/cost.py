@@ -33,8 +33,6 @@ class CostCurve:
         self._tuning = tuning
         # Beyond what the roofline explains, neighbouring sizes err together.
         shape = np.cov(_CURVES.T) + tuning.shape_noise**2 * _NEARNESS
-        # From pass to pass, the machine's speed moves all sizes alike, and the shape much less.
-        self._drift = tuning.drift**2 + tuning.shape_drift * shape
         self._mean = _CURVES.mean(axis=0)
         self._covariance = 1 + shape
         self._seconds = np.exp(_MIXTURES @ self._mean)
@@ -54,7 +52,7 @@ class CostCurve:
         known, limit = min(tokens, len(self._seconds)), self._tuning.outlier_limit
         mixture = _MIXTURES[known - 1]
         error = math.log(max(seconds, 1e-9) * known / tokens) - mixture @ self._mean
-        self._covariance += self._drift
+        self._covariance += self._tuning.drift**2  # The machine's speed moves all sizes alike.
         if not self.passes:
             self._mean += error
             error = 0.0

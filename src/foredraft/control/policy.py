@@ -51,7 +51,7 @@ class DraftPolicy:
         self._models: dict[str, DraftModelEstimates] = {}
         self._calibrators: dict[str, Calibrator] = {}
         self._level_acceptance: dict[Hashable, MovingRatio] = {}
-        self._since_plain = math.inf  # Steps since one without draft tokens.
+        self._plain_timed = False  # The first step has no draft, so as to time a plain pass.
         self._floors: list[float] = []
         self._rate = 0.0
 
@@ -74,7 +74,7 @@ class DraftPolicy:
         one threshold, and the token budget goes to the likeliest draft tokens of the batch.
         """
         self._rate = max(self._speedup.value, 1) * sequences / self.cost.seconds(sequences)
-        if self._since_plain >= self.tuning.plain_every and tokens <= sequences:
+        if not self._plain_timed and tokens <= sequences:
             self._floors = [math.inf] * MAX_DRAFT_TOKENS
         else:
             self._floors = self._floors_for(self.cost, tokens, drafting, self._rate)
@@ -107,7 +107,7 @@ class DraftPolicy:
     def record_step(self, sequences: int, drafted: int, tokens: int, seconds: float) -> None:
         """Of a step without prefill, which wrote `tokens`."""
         self._speedup.add(tokens / sequences, seconds / self.cost.seconds(sequences))
-        self._since_plain = self._since_plain + 1 if drafted else 0
+        self._plain_timed |= not drafted
         for model in self._models.values():
             model.idle_seconds += seconds / len(self._models)
 

@@ -12,7 +12,6 @@ class Tuning:
     min_probability: float = 0.02  # A less likely draft token is not worth the Python for it.
     min_depth: int = 2  # Tokens that a tree may always reach,
     depth_growth: float = 3  # and further ones for each token of the longest recent accepted path.
-    plain_every: float = 150  # Steps between those without a draft, which time a plain pass.
 
     # Whether a draft model runs.
     model_free_factor: float = 1.5  # On its gain, since model-free drafters extend its tokens.
@@ -33,11 +32,9 @@ class Tuning:
     offset_rate: float = 0.08  # Learning rates.
     slope_rate: float = 0.015
     support: float = 0.4  # The initial weight of a drafter beside a more trusted one.
-    calibrate_alone: bool = True  # Whether model-free drafters are also fitted without the models.
 
     # The cost curve. Times are logarithms, so these are shares.
     drift: float = 0.03  # The standard deviation of the machine's speed from pass to pass.
     shape_noise: float = 0.15  # That of a curve around its roofline.
-    shape_drift: float = 0.0005  # Of the curve's prior variance, which returns at each pass.
     outlier_limit: float = 2.5  # Standard deviations, at which the error of one pass is cut.
     too_fast: float = 0.3  # A pass that is faster still, by this, shows the estimate to be wrong.

@@ -210,9 +210,6 @@ class TreeDrafter:
             if not (ranked := self._rank(model_free)) or ranked[0][1] != token:
                 for model in models:
                     model.acceptance.add(node.candidates[model.name].best == token, 1)
-            # They must stay calibrated by themselves, to show where a draft model is needed.
-            if self._policy.tuning.calibrate_alone:
-                self._calibrator.update(model_free, token)
         self._calibrator.update(node.candidates.values(), token)
 
 
