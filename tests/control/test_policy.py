@@ -121,6 +121,16 @@ def test_a_model_known_to_be_useless_does_not_prefill_the_next_prompt():
     assert sum(draft.passes) < 100
 
 
+def test_a_draft_model_prefills_a_long_prompt_only_once_the_answer_proves_long():
+    machine = Machine(script := invented(1020), knee=4)
+    draft = machine.model(calibrated(script, lambda i: 0.85), 0.1)
+    request = machine.start([("draft", draft)], prompt=700)
+    machine.spend(request, 710)
+    assert sum(draft.passes) < 100
+    machine.spend(request, 900)
+    assert machine.spend(request, 1020)[0] < 0.45
+
+
 def test_a_slow_first_pass_does_not_switch_off_a_draft_model():
     machine = Machine(script := invented(140))
     draft = machine.model(calibrated(script, lambda i: 0.8), 0.15)

@@ -69,7 +69,10 @@ def test_a_draft_may_run_on_another_runtime(target, ours, theirs):
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "reason"),
-    [("llama", "t5", "it reads a text with an encoder"), ("bart", "whisper", "it transcribes audio")],
+    [
+        ("llama", "t5", "it reads a text with an encoder"),
+        ("bart", "whisper", "it transcribes audio"),
+    ],
 )
 def test_a_draft_of_another_kind_is_refused_with_the_reason(checkpoint, ours, theirs, reason):
     with pytest.raises(ForedraftError, match=f"cannot draft for .*{reason}.*same family"):
