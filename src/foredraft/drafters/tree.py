@@ -209,8 +209,11 @@ class TreeDrafter:
             model_free = [each for name, each in node.candidates.items() if name not in names]
             if not (ranked := self._rank(model_free)) or ranked[0][1] != token:
                 for model in models:
-                    model.acceptance.add(node.candidates[model.name].best == token, 1)
+                    model.acceptance.add(self._best_token(model, node) == token, 1)
         self._calibrator.update(node.candidates.values(), token)
+
+    def _best_token(self, model: DraftModel, node: Node) -> int | None:
+        return node.candidates[model.name].best
 
 
 def _open_nodes(model: DraftModel, selection: Selection, budget: Budget) -> list[Node]:
