@@ -199,11 +199,15 @@ def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return next((at for at in range(start, end) if a[at] != b[at]), end)
 
 
+def restorable(cache: Cache, length: int) -> int:
+    """The longest prefix, of at most `length` tokens, that any cache can roll back to."""
+    return cache.restorable(length) if isinstance(cache, LimitedRollback) else length
+
+
 def reusable_prefix(cache: Cache, text: Sequence[int], most: int | None = None) -> int:
     """How much of a text the cache holds and can roll back to."""
     shared = shared_prefix(cache.tokens, text)
-    length = shared if most is None else min(shared, most)
-    return cache.restorable(length) if isinstance(cache, LimitedRollback) else length
+    return restorable(cache, shared if most is None else min(shared, most))
 
 
 def rewind(cache: Cache, text: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foredraft.core.contracts import Cache, EncoderInput, LimitedRollback, Model, Segment
+from foredraft.core.contracts import Cache, EncoderInput, Model, Segment, restorable
 from foredraft.core.draft import Logits
 from foredraft.core.scores import beside
 
@@ -34,8 +34,7 @@ class RenumberedCache:
         self.pending_tokens = [self.pending_tokens[node] for node in keep]
 
     def restorable(self, length: int) -> int:
-        inner = self.inner
-        return inner.restorable(length) if isinstance(inner, LimitedRollback) else length
+        return restorable(self.inner, length)
 
     def truncate(self, length: int) -> None:
         self.inner.truncate(length)

@@ -17,10 +17,10 @@ from foredraft.core.contracts import (
     PREFILL_CHUNK,
     Cache,
     EncoderInput,
-    LimitedRollback,
     Model,
     Segment,
     chain,
+    restorable,
 )
 from foredraft.core.draft import Logits
 from foredraft.core.scores import top_k
@@ -56,15 +56,10 @@ class RetokenizedCache(SlotCache):
 
     def restorable(self, length: int) -> int:
         """The inner cache can be cut only at a mark."""
-        inner = self.inner
         return next(
             mark
             for mark, inner_length in reversed(self.marks)
-            if mark <= length
-            and (
-                not isinstance(inner, LimitedRollback)
-                or inner.restorable(inner_length) == inner_length
-            )
+            if mark <= length and restorable(self.inner, inner_length) == inner_length
         )
 
     def branch(self, node: int) -> list[int]:

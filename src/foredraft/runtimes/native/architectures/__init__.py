@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from foredraft.core.errors import ModelError as ModelError
 from foredraft.core.errors import UnsupportedError, shown
-from foredraft.core.errors import gist as gist
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.runtimes.native.architectures import bart, gemma, gpt2, llama, phi3, qwen, t5
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph
