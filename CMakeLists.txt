@@ -21,9 +21,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  native/attention.cpp native/batch.cpp native/cache.cpp native/encoder_pass.cpp native/matrix.cpp
-  native/memory.cpp native/operations.cpp native/pool.cpp native/program.cpp native/roofline.cpp
-  native/runtime.cpp)
+  native/attention.cpp native/batch.cpp native/cache.cpp native/encoder_pass.cpp native/experts.cpp
+  native/matrix.cpp native/memory.cpp native/operations.cpp native/pool.cpp native/program.cpp
+  native/roofline.cpp native/runtime.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -1,5 +1,6 @@
 // The operations that write and read a KV cache.
 #include <algorithm>
+#include <cmath>
 
 #include "operations.h"
 
@@ -50,6 +51,7 @@ struct Attention {
   Mask mask;
   int window, cross_kv_layer;
   std::vector<float> bias;  // [head][2 * reach + 1]
+  std::vector<float> sinks = {};  // [head]
 
   int slots(const Operands& operands, const Task& task) const {
     if (mask == Mask::cross) return task.span->cache->cross_kv_slots();
@@ -86,7 +88,8 @@ struct Attention {
                     at.branch.data(),
                     causal ? static_cast<int>(at.branch.size()) : 0,
                     at.position,
-                    bias.empty() ? nullptr : &bias[head * (2 * scoring.reach + 1) + scoring.reach]};
+                    bias.empty() ? nullptr : &bias[head * (2 * scoring.reach + 1) + scoring.reach],
+ sinks.empty() ? -INFINITY : sinks[head]};
     }
     const Cache& cache = *task.span->cache;
     const Head head = mask == Mask::cross ? cache.cross_kv()->head(cross_kv_layer, task.kv_head)
@@ -145,16 +148,17 @@ void check_heads(int heads, int kv_heads, int dim, int rotated) {
 }  // namespace
 
 Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window,
-                    float cap, bool causal, std::vector<float> bias) {
+                    float cap, bool causal, std::vector<float> bias, std::vector<float> sinks) {
   check_heads(heads, kv_heads, dim, rotated);
   require(window >= 0 && cap >= 0, "a window or a cap cannot be negative");
   require(bias.empty() || (bias.size() <= kMaxWidth && bias.size() % (2 * heads) == size_t(heads)),
           "a bias needs an odd number of terms for each head");
+  require(sinks.empty() || sinks.size() == size_t(heads), "there must be a sink for each head");
   const Scoring scoring{scale, cap, rotated, static_cast<int>(bias.size()) / heads / 2};
   const Mask mask = causal ? Mask::causal : Mask::segment;
   Operation operation{{(heads + 2 * kv_heads) * dim},
                       heads * dim,
-                      Attention{heads, kv_heads, dim, scoring, mask, window, 0, std::move(bias)},
+                      Attention{heads, kv_heads, dim, scoring, mask, window, 0, std::move(bias), std::move(sinks)},
                       true};
   if (rotated) operation.input_widths.push_back(rotated);
   operation.layer = {kv_heads, dim};

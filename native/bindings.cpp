@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "encoder_pass.h"
+#include "experts.h"
 #include "program.h"
 #include "roofline.h"
 
@@ -178,6 +179,11 @@ NB_MODULE(_native, m) {
       .def_prop_ro("bytes", &Cache::bytes)
       .def_prop_ro("capacity", &Cache::capacity)
       .def_prop_ro("page_bytes", &Cache::page_bytes);
+  nb::class_<ExpertLayer>(m, "ExpertLayer")
+      .def(nb::init<std::shared_ptr<Matrix>, std::vector<float>>());
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, int, bool>());
+  nb::class_<Gating>(m, "Gating")
+      .def(nb::init<Activation, float, float>(), nb::arg(), nb::arg("slope") = 0.0f, nb::arg("limit") = 0.0f);
   nb::class_<Operation>(m, "Operation").def_ro("width", &Operation::width);
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Runtime>, int>())
@@ -211,14 +217,16 @@ NB_MODULE(_native, m) {
   m.def("normalize", &normalize);
   m.def("linear", &linear);
   m.def("activate", &activate);
-  m.def("normalize_heads", &normalize_heads);
+  m.def("normalize_heads", &normalize_heads, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0);
   m.def("scale", &scale);
+  m.def("scale_by_position", &scale_by_position);
+  m.def("mix_experts", &mix_experts);
   m.def("add", &add);
   m.def("concatenate", &concatenate);
   m.def("soft_cap", &soft_cap);
   m.def("attention", &attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
         nb::arg("window") = 0, nb::arg("cap") = 0.0f, nb::arg("causal") = true,
-        nb::arg("bias") = std::vector<float>());
+        nb::arg("bias") = std::vector<float>(), nb::arg("sinks") = std::vector<float>());
   m.def("write_cross_kv", &write_cross_kv);
   m.def("cross_attention", &cross_attention);
   m.def("evaluate", &evaluate_alone, nb::arg(), nb::arg(), nb::arg(), nb::arg(),

@@ -21,26 +21,39 @@ void copy_slot(const Head& head, int from, int to) {
   T* destination = key(to);
   for (int i = 0; i < head.dim; ++i) destination[i * kLanes] = source[i * kLanes];
   std::memcpy(value(to), value(from), padded * sizeof(T));
+  if constexpr (sizeof(T) == 1) {
+    const auto scale = [&](int slot) {
+      return reinterpret_cast<float*>(head.pages[slot / kPageSlots] + head.scales) +
+             slot % kPageSlots;
+    };
+    for (int offset : {0, kPageSlots}) scale(to)[offset] = scale(from)[offset];
+  }
 }
 
 }  // namespace
 
 Cache::Cache(std::shared_ptr<Runtime> runtime, Format format, std::vector<LayerShape> layers)
     : runtime_(std::move(runtime)), format_(format), layers_(std::move(layers)), offsets_{0} {
-  require(format == Format::f32 || format == Format::f16, "a KV cache holds f32 or f16");
+  require(format == Format::f32 || format == Format::f16 || format == Format::int8, "a KV cache holds f32, f16 or int8");
   for (const auto& layer : layers_) {
     offsets_.push_back(offsets_.back() + layer.heads * head_bytes(layer.dim));
   }
 }
 
-size_t Cache::head_bytes(int dim) const {
+size_t Cache::keys_and_values_bytes(int dim) const {
   return size_t(kPageSlots) * (dim + round_up(dim, kLanes)) * item_bytes();
+}
+
+size_t Cache::head_bytes(int dim) const {
+  const size_t scales = format_ == Format::int8 ? 2 * kPageSlots * sizeof(float) : 0;
+  return keys_and_values_bytes(dim) + scales;
 }
 
 Head Cache::head(int layer, int index) const {
   const int dim = layers_[layer].dim;
   const size_t keys = offsets_[layer] + index * head_bytes(dim);
-  return {format_, addresses_.data(), keys, keys + size_t(kPageSlots) * dim * item_bytes(), dim};
+  const size_t values = keys + size_t(kPageSlots) * dim * item_bytes();
+  return {format_, addresses_.data(), keys, values, keys + keys_and_values_bytes(dim), dim};
 }
 
 void Cache::reserve(int slots) {
@@ -91,7 +104,7 @@ void Cache::gather(int first, const std::vector<int>& sources) {
   }
   const int count = static_cast<int>(sources.size());
   if (count == 0 || sources.back() == first + count - 1) return;
-  const auto copy = format_ == Format::f32 ? copy_slot<float> : copy_slot<uint16_t>;
+  const auto copy = format_ == Format::f32 ? copy_slot<float> : format_ == Format::f16 ? copy_slot<uint16_t> : copy_slot<int8_t>;
   runtime_->pool.run(static_cast<int>(layers_.size()), [&](int layer, int) {
     for (int index = 0; index < layers_[layer].heads; ++index) {
       for (int i = 0; i < count; ++i) {

@@ -43,7 +43,8 @@ class Cache {
   }
 
  private:
-  size_t item_bytes() const { return format_ == Format::f32 ? 4 : 2; }
+  size_t item_bytes() const { return format_ == Format::f32 ? 4 : format_ == Format::f16 ? 2 : 1; }
+  size_t keys_and_values_bytes(int dim) const;
   size_t head_bytes(int dim) const;
 
   std::shared_ptr<Runtime> runtime_;

@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace foredraft {
 namespace {
@@ -100,36 +101,65 @@ void Matrix::read_row(int row, float* out) const {
   format_.read_row(panel(row / kLanes), row % kLanes, channel_scales_.data(), blocks(), out);
 }
 
+// A band of tokens must stay in the CPU's cache while the whole matrix streams past it.
+int Matrix::band_tokens() const {
+  return format_.traits.arithmetic == Arithmetic::floats ? kMaxTokens / 2 : kMaxTokens;
+}
+
+size_t Matrix::prepared_bytes(int tokens) const {
+  return size_t(tokens) * blocks() * format_.traits.input_bytes;
+}
+
+void Matrix::prepare(const float* x, int token, int tokens, void* prepared) const {
+  format_.prepare(x, inputs_, channel_scales_.data(), token, tokens, prepared);
+}
+
+void Matrix::copy_prepared(const void* alone, int token, int tokens, void* prepared) const {
+  const size_t bytes = format_.traits.input_bytes;
+  for (size_t block = 0, end = blocks(); block < end; ++block) {
+    std::memcpy(static_cast<char*>(prepared) + (block * tokens + token) * bytes,
+                static_cast<const char*>(alone) + block * bytes, bytes);
+  }
+}
+
+bool Matrix::prepares_like(const Matrix& other) const {
+  return &format_ == &other.format_ && inputs_ == other.inputs_ &&
+         channel_scales_ == other.channel_scales_;
+}
+
+void Matrix::multiply_pair(std::array<int, 2> panels, std::array<int, 2> columns,
+                           const void* prepared, int first, int tokens, const float* bias,
+                           const Activations* residual, const Activations& out) const {
+  Product product{{}, blocks(), prepared, tokens, {}, {}, {}, out.stride()};
+  for (int side = 0; side < 2; ++side) {
+    product.panels[side] = panel(panels[side]);
+    product.out[side] = out[first] + columns[side];
+    if (bias) product.bias[side] = bias + panels[side] * kLanes;
+    if (residual) product.residual[side] = (*residual)[first] + columns[side];
+  }
+  format_.multiply(product);
+}
+
 void Matrix::multiply(const Activations& x, const std::vector<int>& panels, const float* bias,
                       const Activations* residual, const Activations& out, Buffer& scratch,
                       const Matrix* next) const {
-  // A band of tokens must stay in the CPU's cache while the whole matrix streams past it.
-  const bool floats = format_.traits.arithmetic == Arithmetic::floats;
-  const int bands = divide_up(x.count, floats ? kMaxTokens / 2 : kMaxTokens);
+  const int bands = divide_up(x.count, band_tokens());
   const int pairs = static_cast<int>(panels.size() / 2);
   for (int band = 0, first = 0; band < bands; ++band) {
     const int tokens = divide_up(x.count - first, bands - band);
-    void* inputs = scratch.fit<char>(size_t(tokens) * blocks() * format_.traits.input_bytes);
+    void* inputs = scratch.fit<char>(prepared_bytes(tokens));
     runtime_->pool.run(divide_up(tokens, kLanes / 2), [&](int group, int) {
       const int end = std::min(tokens, (group + 1) * kLanes / 2);
       for (int token = group * kLanes / 2; token < end; ++token) {
-        format_.prepare(x[first + token], inputs_, channel_scales_.data(), token, tokens, inputs);
+        prepare(x[first + token], token, tokens, inputs);
       }
     });
-    if (const Matrix* coming = band + 1 < bands ? this : next) {
-      runtime_->pool.expect(coming->data_.data(), coming->data_.size() / 2);
-    }
+    if (const Matrix* coming = band + 1 < bands ? this : next) coming->expect();
     // Pairing the two halves of the list gives each thread two long sequential streams.
     runtime_->pool.run(pairs, [&](int pair, int) {
-      Product product{{}, blocks(), inputs, tokens, {}, {}, {}, out.stride()};
-      for (int side = 0; side < 2; ++side) {
-        const int index = panels[pair + side * pairs], column = index * kLanes;
-        product.panels[side] = panel(index);
-        product.out[side] = out[first] + column;
-        if (bias) product.bias[side] = bias + column;
-        if (residual) product.residual[side] = (*residual)[first] + column;
-      }
-      format_.multiply(product);
+      const int left = panels[pair], right = panels[pair + pairs];
+      multiply_pair({left, right}, {left * kLanes, right * kLanes}, inputs, first, tokens, bias,
+                    residual, out);
     });
     first += tokens;
   }

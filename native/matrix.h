@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -42,6 +43,23 @@ class Matrix {
   void multiply(const Activations& x, const std::vector<int>& panels, const float* bias,
                 const Activations* residual, const Activations& out, Buffer& scratch,
                 const Matrix* next) const;
+
+  // The steps of `multiply`, for a product that takes other tokens for each run of panels.
+  // Prepared inputs are [block][token], for at most `band_tokens` tokens.
+  int band_tokens() const;
+  size_t prepared_bytes(int tokens) const;
+  void prepare(const float* x, int token, int tokens, void* prepared) const;
+  // The same, from a token that was prepared alone.
+  void copy_prepared(const void* alone, int token, int tokens, void* prepared) const;
+  // The two panels write `columns` of the tokens from `first` on. `bias` is by row, or null.
+  void multiply_pair(std::array<int, 2> panels, std::array<int, 2> columns, const void* prepared,
+                     int first, int tokens, const float* bias, const Activations* residual,
+                     const Activations& out) const;
+  // Whether it can take the inputs that another has prepared.
+  bool prepares_like(const Matrix& other) const;
+
+  // Lets threads that wait fetch its first weights.
+  void expect() const { runtime_->pool.expect(data_.data(), data_.size() / 2); }
 
   const Runtime& runtime() const { return *runtime_; }
   int outputs() const { return outputs_; }

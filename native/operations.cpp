@@ -7,14 +7,9 @@
 namespace foredraft {
 namespace {
 
-// Calls body(token, thread), in tasks large enough to be worth handing to another thread.
 template <class Body>
 void for_each_token(const Operands& operands, const Body& body) {
-  const int group = std::max(1, 8192 / operands.out.width);
-  operands.runtime.pool.run(divide_up(operands.out.count, group), [&](int task, int thread) {
-    const int end = std::min(operands.out.count, (task + 1) * group);
-    for (int token = task * group; token < end; ++token) body(token, thread);
-  });
+  for_each_token(operands.runtime.pool, operands.out, body);
 }
 
 void check_width(int width) { require(width > 0 && width <= kMaxWidth, "a width is out of range"); }
@@ -132,18 +127,19 @@ Operation activate(Activation kind, int width, bool gated) {
           }};
 }
 
-Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon) {
+Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon, int first) {
   const int covered = width_of(weight);
   check_width(width);
-  require(dim > 0 && covered % dim == 0 && covered <= width, "the weight must cover whole heads");
+  require(dim > 0 && covered % dim == 0 && first >= 0 && first <= width - covered, "the weight must cover whole heads");
   return {{width}, width, [=](const Operands& operands) {
             for_each_token(operands, [&](int token, int) {
               const float* x = operands.in[0][token];
+              std::copy_n(x, first, operands.out[token]);
               for (int i = 0; i < covered; i += dim) {
-                operands.runtime.kernels.normalize(x + i, dim, false, epsilon, &weight[i], nullptr,
-                                                   operands.out[token] + i);
+                operands.runtime.kernels.normalize(x + first + i, dim, false, epsilon, &weight[i], nullptr,
+                                                   operands.out[token] + first + i);
               }
-              std::copy(x + covered, x + width, operands.out[token] + covered);
+              std::copy(x + first + covered, x + width, operands.out[token] + first + covered);
             });
           }};
 }
@@ -156,6 +152,20 @@ Operation scale(int width, float factor) {
                              operands.out[token], [=](float x) { return x * factor; });
             });
           }};
+}
+
+Operation scale_by_position(int width, int columns, float slope, int period) {
+  check_width(width);
+  require(columns >= 0 && columns <= width && period > 0, "columns or a period are out of range");
+  const auto run = [=](const Operands& operands) {
+    for_each_token(operands, [&](int token, int) {
+      const float factor = 1 + slope * std::log(1 + operands.batch.tokens[token].position / period);
+      const float* x = operands.in[0][token];
+      std::transform(x, x + columns, operands.out[token], [=](float v) { return v * factor; });
+      std::copy(x + columns, x + width, operands.out[token] + columns);
+    });
+  };
+  return {{width}, width, run, true};
 }
 
 Operation add(int width) {

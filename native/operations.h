@@ -1,6 +1,7 @@
 // The operations that a forward pass is made of.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -46,6 +47,16 @@ struct Operation {
   int context = kMaxWidth;
 };
 
+// Calls body(token, thread), in tasks large enough to be worth handing to another thread.
+template <class Body>
+void for_each_token(Pool& pool, const Activations& value, const Body& body) {
+  const int group = std::max(1, 8192 / value.width);
+  pool.run(divide_up(value.count, group), [&](int task, int thread) {
+    const int end = std::min(value.count, (task + 1) * group);
+    for (int token = task * group; token < end; ++token) body(token, thread);
+  });
+}
+
 // The row of features that the caller passes for each token.
 Operation read_features(int width);
 Operation embed_tokens(std::shared_ptr<Matrix> table);
@@ -59,9 +70,11 @@ Operation normalize(std::vector<float> weight, std::vector<float> bias, float ep
 Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool residual);
 // When `gated`, the activated first half of the input multiplies its second half.
 Operation activate(Activation kind, int width, bool gated);
-// RMS norm of each leading head that the weight covers. The other columns pass through.
-Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon);
+// RMS norm of each head that the weight covers, from column `first` on. The others pass through.
+Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon, int first = 0);
 Operation scale(int width, float factor);
+// Multiplies the leading `columns` by 1 + slope * ln(1 + floor(position / period)).
+Operation scale_by_position(int width, int columns, float slope, int period);
 Operation add(int width);
 // Two values side by side.
 Operation concatenate(int left, int right);
@@ -70,9 +83,10 @@ Operation soft_cap(int width, float cap);
 // Attention over queries, keys and values side by side. If some dimensions are `rotated`, their
 // angles are a second input. A token sees the last `window` positions, or with 0 all; unless it is
 // `causal`, also the rest of its segment. `bias` is empty, or has for each head an odd number of
-// terms for the scores: by the key's position less the query's, clamped at both ends.
+// terms for the scores: by the key's position less the query's, clamped at both ends. `sinks` is
+// empty, or has for each head one more logit for its softmax.
 Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window = 0,
-                    float cap = 0, bool causal = true, std::vector<float> bias = {});
+                    float cap = 0, bool causal = true, std::vector<float> bias = {}, std::vector<float> sinks = {});
 // Writes keys and values, given side by side, for a decoder to attend to. Its own value is unused.
 Operation write_cross_kv(int heads, int dim);
 // Attention of queries over one layer of their cache's cross-attention KV.

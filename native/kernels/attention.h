@@ -14,6 +14,7 @@ constexpr int kTileQueries = kAccumulators / strip_width(kAccumulators);
 
 INLINE F32 load_cached(const float* from) { return load(from); }
 INLINE F32 load_cached(const uint16_t* from) { return load_f16(from); }
+INLINE F32 load_cached(const int8_t* from) { return to_float(load_i8(from)); }
 
 // `out` = or += `left` times `right`. Columns of `right` come in groups of 16.
 template <class T>
@@ -81,17 +82,37 @@ void rotate(float* x, int dim, const float* angles) {
   }
 }
 
+// Of an int8 cache. The scale of the slot's value lies kPageSlots further on.
+INLINE float* key_scale(const Head& head, int slot) {
+  return reinterpret_cast<float*>(head.pages[slot / kPageSlots] + head.scales) + slot % kPageSlots;
+}
+
+// Stores the scale that takes a key or value to int8, and returns what rounds a part of it.
+INLINE auto rounding_to_bytes(const float* x, int dim, float* scale) {
+  F32 peaks = {}, not_finite = {};
+  for (int i = 0; i < dim; i += kWidth) {
+    const F32 part = load_some(x + i, dim - i);
+    peaks = larger(absolute(part), peaks);
+    not_finite += part * 0.0f;
+  }
+  *scale = largest(peaks) / 127.0f + lane_sum(not_finite);
+  return [unit = reciprocal(splat(*scale))](F32 part) {
+    return __builtin_convertvector(to_int(clamp(part * unit, -127.0f, 127.0f)), Bytes);
+  };
+}
+
 template <class T, class Narrow>
-void write_slot(const Head& head, int slot, const float* key, const float* value, Narrow narrow) {
+void write_slot(const Head& head, int slot, const float* key, const float* value, Narrow narrow_key,
+                Narrow narrow_value) {
   char* page = head.pages[slot / kPageSlots];
   slot %= kPageSlots;
   T* keys =
       reinterpret_cast<T*>(page + head.keys) + slot / kLanes * head.dim * kLanes + slot % kLanes;
   T* values = reinterpret_cast<T*>(page + head.values) + slot * round_up(head.dim, kLanes);
   for (int i = 0; i < head.dim; i += kWidth) {
-    const auto part = narrow(load_some(key + i, head.dim - i));
+    const auto part = narrow_key(load_some(key + i, head.dim - i));
     for (int j = 0; j < least(kWidth, head.dim - i); ++j) keys[(i + j) * kLanes] = part[j];
-    store(values + i, narrow(load_some(value + i, head.dim - i)));
+    store(values + i, narrow_value(load_some(value + i, head.dim - i)));
   }
 }
 
@@ -99,9 +120,23 @@ void write_kv(const Head& head, int slot, float* key, const float* value, const 
               int rotated) {
   if (angles) rotate(key, rotated, angles);
   if (head.format == Format::f32) {
-    write_slot<float>(head, slot, key, value, [](F32 x) { return x; });
+    const auto keep = [](F32 x) { return x; };
+    write_slot<float>(head, slot, key, value, keep, keep);
+  } else if (head.format == Format::f16) {
+    const auto halve = [](F32 x) { return to_f16(x); };
+    write_slot<uint16_t>(head, slot, key, value, halve, halve);
   } else {
-    write_slot<uint16_t>(head, slot, key, value, [](F32 x) { return to_f16(x); });
+    float* scale = key_scale(head, slot);
+    write_slot<int8_t>(head, slot, key, value, rounding_to_bytes(key, head.dim, scale),
+                       rounding_to_bytes(value, head.dim, scale + kPageSlots));
+  }
+}
+
+// Multiplies what a query has for each slot by the scale of its key, or with kPageSlots its value.
+void apply_scales(float* by_slot, int begin, int end, const Head& head, int offset) {
+  for (int slot = begin; slot < end; slot += kWidth) {
+    const F32 scales = load(key_scale(head, slot) + offset);
+    store_some(by_slot + slot, load(by_slot + slot) * scales, end - slot);
   }
 }
 
@@ -133,7 +168,8 @@ float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
   }
   UNROLL for (int part = 1; part < kParts; ++part) peaks[0] = larger(peaks[part], peaks[0]);
   const float peak = largest(peaks[0]);
-  return sum_over(length, [&](int i) {
+  const float sink = exponential(splat(query.sink - peak * scale))[0];
+  return sink + sum_over(length, [&](int i) {
     const F32 weights = exponential((load(scores + i) - peak) * scale);
     store(scores + i, weights);
     return weights;
@@ -177,8 +213,19 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, Sco
                         least(kTileQueries, count - q), groups);
     }
   }
-  for (int q = 0; q < count; ++q)
-    totals[q] = weigh(scores + q * stride, begin, queries[q], scoring);
+  for (int q = 0; q < count; ++q) {
+    constexpr bool kScaled = sizeof(T) == 1;
+    const Query& query = queries[q];
+    float* const own = scores + q * stride;
+    if constexpr (kScaled) apply_scales(own, begin, slots, head, 0);
+    totals[q] = weigh(own, begin, query, scoring);
+    if constexpr (kScaled) {
+      apply_scales(own, begin, query.run, head, kPageSlots);
+      for (int i = 0; i < query.branch_length; ++i) {
+        own[query.run + i] *= key_scale(head, query.branch[i])[kPageSlots];
+      }
+    }
+  }
 
   std::memset(mixed, 0, count * padded * sizeof(float));
   const auto mix = [&](int q, int rows, int position, int slot, int steps, intptr_t ahead) {
@@ -215,7 +262,9 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, Sco
 
 void attend(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
             float* scratch) {
-  const auto typed = head.format == Format::f32 ? attend_as<float> : attend_as<uint16_t>;
+  const auto typed = head.format == Format::f32   ? attend_as<float>
+                     : head.format == Format::f16 ? attend_as<uint16_t>
+                                                  : attend_as<int8_t>;
   typed(head, queries, count, slots, scoring, scratch);
 }
 

@@ -13,14 +13,12 @@
 namespace foredraft {
 namespace {
 
-// What is added to a signed weight before it is stored. VNNI wants unsigned bytes.
-constexpr int weight_offset(Arithmetic arithmetic) {
+// What is added to a signed 8-bit weight before it is multiplied. VNNI wants unsigned bytes.
 #ifdef DOT_VNNI
-  return arithmetic == Arithmetic::nibbles ? 8 : 128;
+constexpr int kByteOffset = 128;
 #else
-  return arithmetic == Arithmetic::nibbles ? 8 : 0;
+constexpr int kByteOffset = 0;
 #endif
-}
 
 #ifdef DOT_PAIRS
 typedef int8_t I8 __attribute__((vector_size(kWidth * 4)));
@@ -50,8 +48,8 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
   return sum;
 #elif defined(DOT_PAIRS)
   if constexpr (A == Arithmetic::nibbles) {
-    // Two 16-bit sums a lane. They may wrap on the way, but must end in range: so a block has at
-    // most 64 inputs for weights from -8 to 7, and 32 for weights from 0 to 15.
+    // Two 16-bit sums a lane. They may wrap on the way, but must end in range: so a block's inputs
+    // times its largest weight, less the offset, must not pass 512.
     asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pair_products(weights, inputs)));
   } else {
     const I32 products = pair_products(magnitudes(weights), with_signs(inputs, weights));
@@ -72,15 +70,29 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
 #endif
 }
 
-// Where a block's sum starts, for signed weights. `front` totals its inputs 4n and 4n + 1, and
-// `back` the others.
-INLINE int32_t dot_start(Arithmetic arithmetic, int front, int back) {
+// `front` totals a block's inputs 4n and 4n + 1, and `back` the others.
+struct InputTotals {
+  int front, back;
+};
+
+template <int N>
+INLINE InputTotals totals_of(const F32* levels) {
+  F32 totals = levels[0];
+  UNROLL for (int i = 1; i < N; ++i) totals += levels[i];
+  totals += swap_lanes<1>(totals);
+  if constexpr (kWidth > 4) totals += swap_lanes<4 % kWidth>(totals);
+  if constexpr (kWidth > 8) totals += swap_lanes<8 % kWidth>(totals);
+  return {int(totals[0]), int(totals[2])};
+}
+
+// Where a block's sum starts, to cancel an offset that was added to each of its weights.
+INLINE int32_t dot_start([[maybe_unused]] Arithmetic arithmetic, int offset, InputTotals totals) {
 #ifdef DOT_PAIRS
   if (arithmetic == Arithmetic::nibbles) {
-    return uint16_t(-8 * front) | uint32_t(uint16_t(-8 * back)) << 16;
+    return uint16_t(-offset * totals.front) | uint32_t(uint16_t(-offset * totals.back)) << 16;
   }
 #endif
-  return -weight_offset(arithmetic) * (front + back);
+  return -offset * (totals.front + totals.back);
 }
 
 template <Arithmetic A>
@@ -100,20 +112,17 @@ constexpr int accumulators([[maybe_unused]] Arithmetic arithmetic) {
   return kAccumulators;
 }
 
-// Rounds a block of inputs to bytes and returns their scale. `totals` gets their sums by lane.
+// Rounds a block of inputs to bytes and returns their scale. `x` keeps the rounded levels.
 template <int N>
-INLINE float round_to_bytes(const F32 (&x)[N], float not_finite, int8_t* out, F32& totals) {
-  typedef int8_t Bytes __attribute__((vector_size(kWidth)));
+INLINE float round_to_bytes(F32 (&x)[N], float not_finite, int8_t* out) {
   F32 peaks = {};
   UNROLL for (int i = 0; i < N; ++i) peaks = larger(absolute(x[i]), peaks);
   // `larger` drops a NaN. `not_finite` is 0, or a NaN that passes it on.
   const float scale = largest(peaks) / 127.0f + not_finite;
   const F32 unit = reciprocal(splat(scale));
-  totals = F32{};
   UNROLL for (int i = 0; i < N; ++i) {
-    const F32 level = nearest(clamp(x[i] * unit, -127.0f, 127.0f));
-    totals += level;
-    store(out + i * kWidth, __builtin_convertvector(to_int(level), Bytes));
+    x[i] = nearest(clamp(x[i] * unit, -127.0f, 127.0f));
+    store(out + i * kWidth, __builtin_convertvector(to_int(x[i]), Bytes));
   }
   return scale;
 }

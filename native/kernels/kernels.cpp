@@ -18,6 +18,7 @@ const Kernels FOREDRAFT_ISA = {
     attend,
     normalize,
     activate,
+    clamped_swiglu,
     soft_cap,
     top_k,
     stream,

@@ -6,11 +6,11 @@
 
 namespace foredraft {
 
-// An index into the table in formats/table.h. A KV cache is in one of the two that are named here.
-enum class Format { f32, f16 };
+// An index into the table in formats/table.h. A KV cache is in one of those that are named here.
+enum class Format { f32, f16, int8 = 3 };
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
-// What a format's product multiplies: floats, or 8-bit inputs by 8-bit or unsigned 4-bit weights.
+// What a format's product multiplies: floats, or 8-bit inputs by weights of 8 bits or of at most 6.
 enum class Arithmetic { floats, bytes, nibbles };
 
 // A matrix is stored as panels of 16 outputs, one to a vector lane, so that each output is summed
@@ -24,7 +24,8 @@ constexpr int kPadding = 64;  // Activations have room for a multiple of this ma
 constexpr int kMaxTokens = 132;
 
 // A page of a KV cache holds, for each layer and head, keys as [slot / 16][dim][slot % 16] and then
-// values as [slot][dim, padded to 16].
+// values as [slot][dim, padded to 16]. In int8, each slot's key scale and then each one's value
+// scale follow, as floats.
 constexpr int kPageSlots = 64;
 
 namespace {  // Internal linkage, for the reason given in simd.h.
@@ -82,7 +83,7 @@ struct FormatKernels {
 struct Head {
   Format format;
   char* const* pages;
-  size_t keys, values;  // Byte offsets into each page.
+  size_t keys, values, scales;  // Byte offsets into each page.
   int dim;
 };
 
@@ -105,6 +106,7 @@ struct Query {
   int branch_length;
   int position;
   const float* bias;  // For a key at the same position, amid those for the others. Or null.
+  float sink;  // One more logit in the softmax, which has no value. Or minus infinity.
 };
 
 namespace {
@@ -135,6 +137,9 @@ struct Kernels {
   void (*normalize)(const float* x, int width, bool centre, float epsilon, const float* weight,
                     const float* bias, float* out);
   void (*activate)(Activation kind, const float* x, const float* factor, int width, float* out);
+  // (up + 1) * gate * sigmoid(slope * gate), with the gate under `limit` and `up` within it.
+  void (*clamped_swiglu)(const float* gate, const float* up, int width, float slope, float limit,
+                         float* out);
   // cap * tanh(x * scale / cap)
   void (*soft_cap)(const float* x, int width, float scale, float cap, float* out);
   // The `k` likeliest tokens under softmax(logits), likeliest first.

@@ -47,8 +47,9 @@ void run_tile(Tile tile) {
   }
 }
 
+// For a format that has `multiply_tile`.
 template <class F>
-void multiply(const Product& product) {
+void add_tiles(const Product& product, float* sums) {
   constexpr int kTileTokens = accumulators(F::kArithmetic) / most(kParts, 2);
   constexpr int kChunkBlocks = F::kChunkBlocks;
   constexpr size_t kChunk = F::panel_bytes(kChunkBlocks), kInputBytes = sizeof(typename F::Inputs);
@@ -57,8 +58,6 @@ void multiply(const Product& product) {
   const int tokens = product.tokens, tiles = divide_up(tokens, kTileTokens);
   const int short_tile = tokens / tiles, long_tiles = tokens % tiles;
   const size_t share = kChunk / tiles, step = divide_up(kChunk, tiles * kPrefetches);
-  alignas(64) float sums[kMaxTokens * kSumsStride];
-  std::memset(sums, 0, tokens * kSumsStride * sizeof(float));
 
   for (int block = 0; block < product.blocks; block += kChunkBlocks) {
     const int end = least(block + kChunkBlocks, product.blocks);
@@ -106,8 +105,14 @@ void multiply(const Product& product) {
                step},
               [](auto n, const Tile& tile) { run_tile<F, decltype(n)::value>(tile); });
   }
+}
 
-  for (int token = 0; token < tokens; ++token) {
+// `add_products` adds to sums that are [token][kSumsStride].
+NOINLINE void multiply_with(void (*add_products)(const Product&, float*), const Product& product) {
+  alignas(64) float sums[kMaxTokens * kSumsStride];
+  std::memset(sums, 0, product.tokens * kSumsStride * sizeof(float));
+  add_products(product, sums);
+  for (int token = 0; token < product.tokens; ++token) {
     UNROLL for (int v = 0; v < 2 * kParts; ++v) {
       const int p = v / kParts, lane = v % kParts * kWidth;
       const size_t at = token * product.stride + lane;

@@ -54,6 +54,16 @@ void activate(Activation kind, const float* x, const float* factor, int width, f
   }
 }
 
+void clamped_swiglu(const float* gate, const float* up, int width, float slope, float limit,
+                    float* out) {
+  for (int i = 0; i < width; i += kWidth) {
+    // In this order of arguments a NaN stays one.
+    const F32 g = smaller(splat(limit), load_some(gate + i, width - i));
+    const F32 u = larger(splat(-limit), smaller(splat(limit), load_some(up + i, width - i)));
+    store_some(out + i, (u + 1.0f) * times_sigmoid(g, g * slope), width - i);
+  }
+}
+
 void soft_cap(const float* x, int width, float scale, float cap, float* out) {
   for (int i = 0; i < width; i += kWidth) {
     const F32 v = load_some(x + i, width - i) * (scale / cap), square = v * v;

@@ -23,7 +23,12 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#ifdef FOREDRAFT_SANITIZE  // Unrolled loops take minutes to compile with every access checked.
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace foredraft {
 namespace {
@@ -44,6 +49,7 @@ typedef float F32 __attribute__((vector_size(kWidth * 4)));
 typedef int32_t I32 __attribute__((vector_size(kWidth * 4)));
 typedef uint32_t U32 __attribute__((vector_size(kWidth * 4)));
 typedef uint16_t U16 __attribute__((vector_size(kWidth * 2)));
+typedef int8_t Bytes __attribute__((vector_size(kWidth)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -155,6 +161,35 @@ INLINE F32 load_f16(const void* from) {
   const U32 magnitude = (U32)((F32)((half & 0x7fffu) << 13) * 0x1p112f);
   const U32 special = (U32)((half & 0x7c00u) == 0x7c00u) & 0x7f800000u;
   return (F32)(magnitude | special | (half & 0x8000u) << 16);
+#endif
+}
+
+INLINE I32 load_i8(const void* from) {
+#if defined(SIMD_AVX512)
+  return (I32)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(SIMD_AVX2)
+  return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(SIMD_NEON)
+  return (I32)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+#else
+  return __builtin_convertvector(load<Bytes>(from), I32);
+#endif
+}
+
+// Replaces every byte, which must be under 16, with that entry of the table.
+INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
+#if defined(SIMD_AVX512)
+  return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
+#elif defined(SIMD_AVX2)
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
+                                  (__m256i)indices);
+#elif defined(SIMD_NEON)
+  return (U32)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
+#else
+  int8_t bytes[sizeof indices];
+  store(bytes, indices);
+  NO_UNROLL for (int8_t& byte : bytes) byte = table[byte];
+  return load<U32>(bytes);
 #endif
 }
 

@@ -78,6 +78,10 @@ struct Floats : FormatDefaults {
     UNROLL for (int i = 0; i < kBlock / kWidth; ++i) store(out.values + i * kWidth, x[i]);
   }
 
+  static void add_products(const Product& product, float* sums) {
+    add_tiles<Floats>(product, sums);
+  }
+
   template <int T, int P>
   static NOINLINE void multiply_tile(const Tile& given) {
     constexpr int V = P * kParts;

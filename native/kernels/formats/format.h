@@ -4,14 +4,17 @@
 //   kName              In lower case, the `dtype` of a checkpoint's tensors in this format.
 //   kArithmetic        What its product multiplies.
 //   kBlock             The inputs of a block.
-//   kChunkBlocks       How many blocks take about kChunkBytes of a panel.
-//   kBlockPrefetches   How often a tile calls `prefetch_line` for a block.
-//   Inputs             One block of one token, as a tile reads it.
+//   Inputs             One block of one token, as its product reads it.
 //   panel_bytes(blocks)
 //   widen(panel, first_block, end_block, wide)
 //   prepare(x, channel_scales, first_input, Inputs&), where x is a block as vectors
-//   multiply_tile<Tokens, Panels>(tile), which adds to `tile.sums` in an order that depends only
-//                                        on the inputs' positions
+//   add_products(product, sums), in an order that depends only on the inputs' positions
+//
+// `add_tiles` serves as add_products for a format that has these too:
+//
+//   kChunkBlocks       How many blocks take about kChunkBytes of a panel.
+//   kBlockPrefetches   How often a tile calls `prefetch_line` for a block.
+//   multiply_tile<Tokens, Panels>(tile), which adds to `tile.sums`
 //
 // It is filled either from a checkpoint, by `kStored` and `pack`, or at load, by `quantize`.
 // FormatKernels in kernels.h describes those two.
@@ -65,9 +68,14 @@ void prepare(const float* x, int width, const float* channel_scales, int token, 
 }
 
 template <class F>
+void multiply(const Product& product) {
+  multiply_with(F::add_products, product);
+}
+
+template <class F>
 constexpr FormatKernels kernels_of() {
   static_assert(F::kBlock % kLanes == 0, "a block is whole vectors");
-  static_assert(kPadding % F::kBlock == 0 || F::kStored.inputs == F::kBlock,
+  static_assert(kPadding % F::kBlock == 0,
                 "the whole blocks of a row must fit in activations of its width");
   return {
       {F::kName, F::kArithmetic, F::kStored, F::kBlock, sizeof(typename F::Inputs), F::panel_bytes},

@@ -80,6 +80,7 @@ struct Rotated : FormatDefaults {
   static constexpr bool kNibbles = Bits == 4;
   static constexpr const char* kName = kNibbles ? "int4" : "int8";
   static constexpr Arithmetic kArithmetic = kNibbles ? Arithmetic::nibbles : Arithmetic::bytes;
+  static constexpr int kOffset = kNibbles ? 8 : kByteOffset;  // On each stored weight.
   static constexpr int kBlock = kRotatedBlock, kPerLine = 32 / Bits;
   static constexpr size_t kWeightBytes = kLanes * kBlock * Bits / 8;  // Of a block.
   static constexpr int kChunkBlocks = kChunkBytes / kWeightBytes;
@@ -134,7 +135,7 @@ struct Rotated : FormatDefaults {
       UNROLL for (int i = 0; i < kPerLine; ++i) {
         const F32 level =
             clamp(w[k + i] * unit, kNibbles ? -8.0f : -127.0f, kNibbles ? 7.0f : 127.0f);
-        word |= ((U32)(to_int(level) + weight_offset(kArithmetic)) & 0xffu)
+        word |= ((U32)(to_int(level) + kOffset) & 0xffu)
                 << (i % 4 * 8 + i / 4 * 4);
       }
       store(line, word);
@@ -149,7 +150,7 @@ struct Rotated : FormatDefaults {
         for (int k = 0; k < kBlock; ++k) {
           const U32 word = load<U32>(lines + k / kPerLine * kLine);
           const U32 code = word >> (k % 4 * 8 + k % kPerLine / 4 * 4) & ((1u << Bits) - 1);
-          const I32 level = (I32)((code - uint32_t(weight_offset(kArithmetic))) << 24) >> 24;
+          const I32 level = (I32)((code - uint32_t(kOffset)) << 24) >> 24;
           store(wide + k * kLanes + part * kWidth, to_float(level) * scale);
         }
       }
@@ -171,13 +172,13 @@ struct Rotated : FormatDefaults {
       x[i] /= load(channel_scales + first + i * kWidth);
     }
     hadamard(x);
-    F32 totals;
     // The transform has spread any NaN to every lane.
-    out.scale = round_to_bytes(x, x[0][0] * 0.0f, out.values, totals);
-    totals += swap_lanes<1>(totals);
-    if constexpr (kWidth > 4) totals += swap_lanes<4 % kWidth>(totals);
-    if constexpr (kWidth > 8) totals += swap_lanes<8 % kWidth>(totals);
-    out.start = dot_start(kArithmetic, int(totals[0]), int(totals[2]));
+    out.scale = round_to_bytes(x, x[0][0] * 0.0f, out.values);
+    out.start = dot_start(kArithmetic, kOffset, totals_of<kRotatedVectors>(x));
+  }
+
+  static void add_products(const Product& product, float* sums) {
+    add_tiles<Rotated>(product, sums);
   }
 
   template <int T, int P>
@@ -193,7 +194,7 @@ struct Rotated : FormatDefaults {
       }
       prefetch_line<P>(tile, ahead);
       size_t at = weights_offset(block);
-      _Pragma("GCC unroll 1") for (int k = 0; k < kBlock; k += 4 * kHalves, at += kLine) {
+      NO_UNROLL for (int k = 0; k < kBlock; k += 4 * kHalves, at += kLine) {
         prefetch_line<P>(tile, ahead);
         UNROLL for (int half = 0; half < kHalves; ++half) {
           I32 weights[V];

@@ -4,7 +4,7 @@
 // clang-format off
 #include "floats.h"
 #include "rotated.h"
-#include "q4_1.h"
+#include "gguf.h"
 // clang-format on
 
 namespace foredraft {
@@ -27,7 +27,8 @@ constexpr FormatTable format_table() {
 constexpr FormatTable kFormats = format_table();
 
 static_assert(Registered<int(Format::f32)>::kType == FloatType::f32 &&
-              Registered<int(Format::f16)>::kType == FloatType::f16);
+              Registered<int(Format::f16)>::kType == FloatType::f16 &&
+              Registered<int(Format::int8)>::kArithmetic == Arithmetic::bytes);
 
 }  // namespace
 }  // namespace foredraft
