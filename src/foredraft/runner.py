@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from foredraft.control.policy import DraftPolicy
-from foredraft.core.contracts import chain
+from foredraft.core.contracts import MixtureOfExperts, chain
 from foredraft.core.draft import Logits
 from foredraft.core.pausing import completed
 from foredraft.core.results import Piece, Result
@@ -56,7 +56,8 @@ class Runner:
         self.method = method  # How to speculate, unless a request says otherwise.
         self.generation_config = generation_config
         self.prompts = prompts
-        self.engine = Engine(models.target, DraftPolicy())
+        experts = self.target.expert_reads if isinstance(self.target, MixtureOfExperts) else None
+        self.engine = Engine(models.target, DraftPolicy(experts=experts))
         self.prefix_cache = PrefixCache(models.target, batching.prefix_bytes)
         admission = Admission(models.target, self.prefix_cache)
         self.scheduler = Scheduler(self.engine, admission, batching.max_batch)

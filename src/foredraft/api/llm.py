@@ -43,7 +43,10 @@ class LLM:
         fallback: float | None = None,
         rollback: float | None = None,
         overlap: bool = False,
+        revision: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
         weights: str = "stored",
+        kv_cache: str = "auto",
         runtime: str = "auto",
         device: str | None = None,
         dtype: Any = None,
@@ -61,7 +64,7 @@ class LLM:
     ) -> None:
         if not isinstance(model, str | os.PathLike | Module):
             raise InputError(
-                f"model must be a Hub id or a folder, or a loaded model, not {shown(model)}."
+                f"model must be a Hub id, a path, or a loaded model, not {shown(model)}."
             )
         flag("trust_remote_code", trust_remote_code)
         flag("parse_special_tokens", parse_special_tokens)
@@ -80,7 +83,9 @@ class LLM:
             else int(1e6 * number("prefix_cache_mb", prefix_cache_mb)),
             flag("share_drafts", share_drafts),
         )
-        target_options = RuntimeOptions(runtime, weights, device, dtype, device_map).check()
+        target_options = RuntimeOptions(
+            runtime, weights, device, dtype, device_map, kv_cache
+        ).check()
         draft_options = RuntimeOptions(draft_runtime, device=draft_device).check("draft_")
         overlapping = None
         if flag("overlap", overlap):
@@ -90,12 +95,7 @@ class LLM:
             threads, overlapping = _split_threads(threads, apart)
         runtimes = Runtimes(threads)
 
-        if isinstance(model, Module):
-            checkpoint: Checkpoint = LoadedCheckpoint(model, tokenizer)
-        elif tokenizer is None:
-            checkpoint = open_checkpoint(os.fspath(model), progress, trust_remote_code)
-        else:
-            raise InputError("tokenizer goes with a loaded model. A checkpoint has its own.")
+        checkpoint = _checkpoint(model, tokenizer, revision, lora, progress, trust_remote_code)
         defaults = GenerationConfig(checkpoint)
         self._vet(checkpoint, defaults)
         models = Models(
@@ -198,6 +198,28 @@ def twin(llm: LLM) -> LLM:
     other = copy.copy(llm)
     other._runner = runner_of(llm).twin()  # noqa: SLF001
     return other
+
+
+def _checkpoint(
+    model: str | os.PathLike[str] | Module,
+    tokenizer: Any,
+    revision: str | None,
+    lora: str | os.PathLike[str] | None,
+    progress: bool,
+    trust_remote_code: bool,
+) -> Checkpoint:
+    if not (revision is None or (isinstance(revision, str) and revision)):
+        raise InputError(f"revision must be a branch, a tag or a commit, not {shown(revision)}.")
+    if not isinstance(lora, str | os.PathLike | None):
+        raise InputError(f"lora must be an adapter's Hub id or folder, not {shown(lora)}.")
+    if isinstance(model, Module):
+        if revision is not None or lora is not None:
+            raise InputError("revision and lora go with a model's name, and not with a loaded one.")
+        return LoadedCheckpoint(model, tokenizer)
+    if tokenizer is not None:
+        raise InputError("tokenizer goes with a loaded model. A checkpoint has its own.")
+    adapter = None if lora is None else os.fspath(lora)
+    return open_checkpoint(os.fspath(model), progress, trust_remote_code, revision, adapter)
 
 
 def _split_threads(threads: int | None, apart: bool) -> tuple[int, Runtimes]:

@@ -53,7 +53,7 @@ def advise(
     require_writable([report], force, prompts)
     cases = spread(read_cases(prompts) if prompts else builtin_cases())
     model = shared.model or DEFAULT_MODEL
-    target = open_checkpoint(model, True, shared.trust_remote_code)
+    target = open_checkpoint(model, True, shared.trust_remote_code, shared.revision, shared.lora)
     on_host = not _changed(shared, _PLACEMENT)  # Torch checks its own devices, as it loads.
     candidates = screen(target, shared.weights, drafts, on_host)
 
@@ -66,7 +66,7 @@ def advise(
         return conclude(Advice(model, candidates))
     if on_host:
         require_room(target, shared.weights)
-    setup = _changed(shared, ("weights", "threads", *_PLACEMENT))
+    setup = _changed(shared, ("revision", "lora", "weights", "kv_cache", "threads", *_PLACEMENT))
     flags = [part for name in setup for part in (_flag(name), str(getattr(shared, name)))]
     flags += ["--trust-remote-code"] * shared.trust_remote_code + ["--raw"] * raw
     if target.generation_config.get("num_beams", 1) != 1:

@@ -78,6 +78,9 @@ def distill(
         device=shared.draft_device or shared.device,
         threads=shared.threads,
         trust_remote_code=shared.trust_remote_code,
+        revision=shared.revision,
+        lora=shared.lora,
+        kv_cache=shared.kv_cache,
     )
     from foredraft.training import distillation
     from foredraft.workbench import prompt_files
@@ -116,7 +119,7 @@ def _draft(names: list[str] | None, default: str | None) -> str:
         case [name] if not re.fullmatch("auto|none|lookup|recycle|self:.*", name):
             return name
     raise InputError(
-        "distill trains one model. Give --draft its Hub id or folder, or remove --draft and "
+        "distill trains one model. Give --draft its Hub id or path, or remove --draft and "
         "start from the target's own --layers."
     )
 

@@ -36,10 +36,14 @@ class SharedOptions:
     model: Annotated[
         str | None,
         _model(
-            f"A Hub id or a folder. Default: {DEFAULT_MODEL}, or {DEFAULT_SPEECH_MODEL} for audio."
+            "A Hub id, a folder, a GGUF file, or owner/repo:Q4_K_M for one on the Hub. "
+            f"Default: {DEFAULT_MODEL}, or {DEFAULT_SPEECH_MODEL} for audio."
         ),
     ] = None
+    revision: Annotated[str | None, _model("The model's branch, tag or commit on the Hub.")] = None
+    lora: Annotated[str | None, _model("A PEFT adapter's Hub id or folder.")] = None
     weights: Annotated[str, _model("stored (the checkpoint's), or int8 or int4.")] = "stored"
+    kv_cache: Annotated[str, _model("auto, float32, float16 or int8.")] = "auto"
     runtime: Annotated[str, _model("auto, native or torch.")] = "auto"
     device: Annotated[str | None, _model("For torch: cpu, cuda, cuda:1, mps...")] = None
     dtype: Annotated[str | None, _model("For torch: float32, bfloat16 or float16.")] = None
@@ -62,7 +66,7 @@ class SharedOptions:
     draft: Annotated[
         list[str] | None,
         _speculation(
-            "The drafter: auto (default), none, a draft model's Hub id or folder, model-free "
+            "The drafter: auto (default), none, a draft model as for --model, model-free "
             "(lookup, recycle), or self-speculative (self:int4, self:int8, self:skip, "
             "self:skip=FILE). Repeat it to combine several."
         ),

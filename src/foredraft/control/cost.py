@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.control.tuning import Tuning
+from foredraft.core.contracts import ExpertReads
 
 # The logarithm of the time is estimated at these sizes, and interpolated between them.
 _SIZES = np.array([1, 2, 3, 4, 6, 8, 10, 12, 14, 17, 24, 32, 64, 256])
 _LOG_SIZES = np.log(_SIZES)
 # The prior is a set of rooflines: one read of the weights hides the arithmetic of 1 to 24 tokens.
 _KNEES = np.array([1, 2, 3, 4, 6, 8, 8, 12, 12, 16, 24])[:, None]
-_CURVES = np.log1p((_SIZES / _KNEES) ** 4) / 4 + np.log1p(0.01 * np.minimum(_SIZES, 8))
-_CURVES -= _CURVES[:, :1]
+# Neighbouring tokens choose similar experts, so n of them read what n to such a power would alone.
+_INDEPENDENCE = np.array([0.6, 0.8, 1.0])[:, None, None]
 _NEARNESS = np.exp(-np.abs(_LOG_SIZES[:, None] - _LOG_SIZES) / 1.5)
 _NOISE_VARIANCE = 0.06**2
 _MIXTURES = np.array(  # [tokens - 1, size]
@@ -24,16 +25,24 @@ _MIXTURES = np.array(  # [tokens - 1, size]
 ).T
 
 
+def _prior_curves(experts: ExpertReads | None) -> NDArray[np.float64]:
+    reads = experts.relative_bytes(_SIZES**_INDEPENDENCE) if experts else np.ones(1)
+    curves = np.log(reads**4 + (_SIZES / _KNEES) ** 4).reshape(-1, len(_SIZES)) / 4
+    curves += np.log1p(0.01 * np.minimum(_SIZES, 8))
+    return np.asarray(curves - curves[:, :1])
+
+
 class CostCurve:
     """A Kalman filter over pass times. It tells a slower machine from a costlier size, and a pass
     of one size informs the sizes near it, so no calibration run is needed."""
 
-    def __init__(self, tuning: Tuning) -> None:
+    def __init__(self, tuning: Tuning, experts: ExpertReads | None = None) -> None:
         self.passes = 0
+        curves = _prior_curves(experts)
         self._tuning = tuning
         # Beyond what the roofline explains, neighbouring sizes err together.
-        shape = np.cov(_CURVES.T) + tuning.shape_noise**2 * _NEARNESS
-        self._mean = _CURVES.mean(axis=0)
+        shape = np.cov(curves.T) + tuning.shape_noise**2 * _NEARNESS
+        self._mean = curves.mean(axis=0)
         self._covariance = 1 + shape
         self._seconds = np.exp(_MIXTURES @ self._mean)
 

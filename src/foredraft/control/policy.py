@@ -14,6 +14,7 @@ from foredraft.control.calibration import Calibrator
 from foredraft.control.cost import CostCurve
 from foredraft.control.estimates import DraftModelEstimates, MovingRatio
 from foredraft.control.tuning import Tuning
+from foredraft.core.contracts import ExpertReads
 from foredraft.core.draft import Budget
 
 MAX_DRAFT_TOKENS = 63
@@ -42,10 +43,13 @@ class PassOption:
 
 class DraftPolicy:
     def __init__(
-        self, clock: Callable[[], float] = time.perf_counter, tuning: Tuning | None = None
+        self,
+        clock: Callable[[], float] = time.perf_counter,
+        tuning: Tuning | None = None,
+        experts: ExpertReads | None = None,
     ) -> None:
         self.clock, self.tuning = clock, tuning or Tuning()
-        self.cost = CostCurve(self.tuning)  # The target's.
+        self.cost = CostCurve(self.tuning, experts)  # The target's.
         self.drafting = 1  # The requests that are still drafting in this step, and share passes.
         self._speedup = MovingRatio(self.tuning.initial_speedup, 1.0, self.tuning.speedup_memory)
         self._models: dict[str, DraftModelEstimates] = {}

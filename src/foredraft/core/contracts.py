@@ -143,6 +143,25 @@ class OnDevice(Protocol):
         """Of that memory. None if it is the host's."""
 
 
+@dataclass(frozen=True)
+class ExpertReads:
+    share: float  # Of the bytes that a pass of one token reads, those of its experts.
+    chosen: float  # Of a layer's experts, those that a token chooses.
+
+    def relative_bytes(self, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of a pass whose tokens choose independently, over those of a pass of one token."""
+        reached = 1 - (1 - self.chosen) ** tokens
+        return 1 - self.share + self.share * reached / self.chosen
+
+
+@runtime_checkable
+class MixtureOfExperts(Protocol):
+    """A model whose pass may read more weights the more tokens it has."""
+
+    @property
+    def expert_reads(self) -> ExpertReads | None: ...
+
+
 class Drafter(Protocol):
     """Proposes draft tokens for one request, whose text grows between steps."""
 

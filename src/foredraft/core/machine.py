@@ -10,6 +10,8 @@ import psutil
 
 from foredraft.core.errors import ModelError
 
+_OVERRIDE = "FOREDRAFT_SKIP_MEMORY_CHECK"
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The CPUs of the affinity mask, within the container's quota."""
@@ -35,10 +37,17 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
-def require_memory(size: int, what: str, cure: str) -> None:
-    if size > (free := free_memory()):
+def checks_memory() -> bool:
+    return os.environ.get(_OVERRIDE, "") in ("", "0")
+
+
+def require_memory(size: int, what: str, cure: str, asked_for: bool = True) -> None:
+    """The user can override the refusal, but only of what they have asked for."""
+    if size > (free := free_memory()) and (checks_memory() or not asked_for):
+        override = f" To try all the same, set {_OVERRIDE}=1." if asked_for else ""
         raise ModelError(
-            f"{what} needs {in_units(size)} of memory, but only {in_units(free)} is free. {cure}"
+            f"{what} needs {in_units(size)} of memory, but only {in_units(free)} is free. "
+            f"{cure}{override}"
         )
 
 

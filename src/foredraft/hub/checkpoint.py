@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,14 @@ from numpy.typing import NDArray
 
 from foredraft.core.contracts import EncoderInput
 from foredraft.core.errors import InputError, ModelError, gist, shown
+from foredraft.hub.lora import Lora
 from foredraft.hub.tensors import HEAD, Tensor
 from foredraft.hub.tokenizer import Tokenizer
+from foredraft.hub.unused_layers import warn_of_unused_layers
 
 _DEFAULT_SOURCE_LIMIT = 16384  # Tokens, for an encoder with relative positions and so no limit.
+
+_METHODS = {name: name for name in ("bitsandbytes", "compressed-tensors", "torchao", "quanto")}
 
 # What each kind of model does.
 KINDS = {
@@ -32,9 +36,18 @@ class Checkpoint(ABC):
     config_name = "config"  # What messages call it.
     runs_on_torch = False  # Whether transformers can load it from `folder`, or has loaded it.
     module: Any = None  # The transformers model, if the caller has loaded it.
+    lora: Lora | None = None  # That the user has asked for.
+    merges_lora = True  # Otherwise its weights stay as they are, and the adapter runs beside them.
 
-    def __init__(self, name: str, progress: bool = False, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        progress: bool = False,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+    ) -> None:
         self.name, self.progress, self.trust_remote_code = name, progress, trust_remote_code
+        self.revision = revision
 
     @classmethod
     def recognizes(cls, name: str) -> bool:
@@ -90,9 +103,13 @@ class Checkpoint(ABC):
         return str(self.stored_config.get("model_type"))
 
     @property
-    def has_quantization_config(self) -> bool:
-        """As AWQ, GPTQ and bitsandbytes checkpoints have."""
-        return bool(self.stored_config.get("quantization_config"))
+    def quantization(self) -> str | None:
+        """The method that its config names, such as AWQ, GPTQ or bitsandbytes."""
+        if not (settings := self.stored_config.get("quantization_config")):
+            return None
+        settings = settings if isinstance(settings, Mapping) else {}
+        method = str(settings.get("quant_method", "mlx" if "group_size" in settings else ""))
+        return _METHODS.get(method, method[:40].upper() or "an unnamed method")
 
     @property
     def runs_remote_code(self) -> bool:
@@ -196,6 +213,17 @@ class Checkpoint(ABC):
         """As stored: transformers calls every T5 tied."""
         default = getattr(self.config, "tie_word_embeddings", False)
         return bool(self.stored_config.get("tie_word_embeddings", default))
+
+    def check_used(self, names: Collection[str]) -> None:
+        """Takes the names of the tensors that its config has called for."""
+        warn_of_unused_layers(self.name, self.tensors, names)
+
+    def require_no_revision(self) -> None:
+        if self.revision is not None:
+            raise InputError(
+                f"revision picks a version on the Hub, but {self.name} is on this machine. Leave "
+                "revision out, or give a Hub id."
+            )
 
     def find_tensor(self, names: Sequence[str]) -> Tensor | None:
         """The first that it has."""

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -24,14 +25,26 @@ _UPDATE_SECONDS = 3.0  # Timeout of the check for a newer revision of a download
 log = logging.getLogger("foredraft")
 
 
-def small_files(name: str, with_code: bool) -> Path:
-    """The folder of a model's latest revision, with all but its weights."""
-    with _fetching(name):
-        fetch = partial(hub.snapshot_download, name, tqdm_class=_NoBar, **_revision_options(name))
+def is_path(name: str) -> bool:
+    """And so no Hub id."""
+    return os.path.exists(os.path.expanduser(name)) or name.startswith(("/", ".", "~"))
+
+
+def small_files(name: str, with_code: bool, revision: str | None = None) -> Path | None:
+    """The folder of a model's revision, with all but its weights. None if it has no config."""
+    with _fetching(name, revision):
+        options = _revision_options(name, revision, "config.json", has_weights)
+        try:
+            config = hub.hf_hub_download(name, "config.json", tqdm_class=_NoBar, **options)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        # The other files come from the config's commit, even if the branch has moved since.
+        options["revision"] = Path(str(config)).parent.name
+        fetch = partial(hub.snapshot_download, name, tqdm_class=_NoBar, **options)
         wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
         folder = Path(str(fetch(allow_patterns=wanted, ignore_patterns="*/*")))
         try:  # The library warns if no file matches, so one that does is named too.
-            fetch(revision=folder.name, allow_patterns=["config.json", _MORE_TEMPLATES])
+            fetch(allow_patterns=["config.json", _MORE_TEMPLATES])
         except errors.LocalEntryNotFoundError:
             log.warning("%s has more chat templates, which could not be downloaded.", name)
     return folder
@@ -43,10 +56,36 @@ def weights_file(name: str, revision: str, file: str, progress: bool) -> None:
         hub.hf_hub_download(name, file, revision=revision, tqdm_class=tqdm if progress else _NoBar)
 
 
-def tensor_headers(name: str) -> dict[str, Any] | None:
+def one_file(name: str, file: str, revision: str | None, progress: bool) -> Path:
+    with _fetching(name, revision):
+        bar = tqdm if progress else _NoBar
+        return Path(str(hub.hf_hub_download(name, file, revision=revision, tqdm_class=bar)))
+
+
+def adapter_files(name: str, files: Sequence[str], progress: bool) -> Path | None:
+    """The folder with those of the files that the Hub has. None if it lacks the first."""
+    folder = None
+    with _fetching(name), suppress(errors.RemoteEntryNotFoundError):
+        options = _revision_options(name, None, files[-1], lambda _: True)
+        for file in files:
+            path = hub.hf_hub_download(
+                name, file, tqdm_class=tqdm if progress else _NoBar, **options
+            )
+            folder = Path(str(path)).parent
+            options["revision"] = folder.name
+    return folder
+
+
+def file_sizes(name: str, revision: str | None) -> dict[str, int]:
+    with _fetching(name, revision):
+        entries = hub.list_repo_tree(name, recursive=True, revision=revision)
+        return {each.path: each.size for each in entries if isinstance(each, hub.RepoFile)}
+
+
+def tensor_headers(name: str, revision: str) -> dict[str, Any] | None:
     """By range requests. None when offline, or from a mirror without ranges."""
     try:
-        files = hub.get_safetensors_metadata(name).files_metadata
+        files = hub.get_safetensors_metadata(name, revision=revision).files_metadata
     except Exception:  # Downloading the weights will report the error.
         return None
     return {tensor: each for file in files.values() for tensor, each in file.tensors.items()}
@@ -60,24 +99,34 @@ def has_weights(folder: Path) -> bool:
     return (folder / SINGLE).is_file()
 
 
-def _revision_options(name: str) -> dict[str, Any]:
-    """A model that is downloaded starts even if the network hangs."""
-    config = hub.try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str) or hub.is_offline_mode() or not has_weights(Path(config).parent):
-        return {}
-    revisions: list[str | None] = []
+def latest_commit(name: str, revision: str | None) -> str | None:
+    """Of a model that is downloaded, and so starts even if the network hangs: then it is None."""
+    commits: list[str | None] = []
 
     def ask() -> None:
         with suppress(Exception):
-            revisions.append(hub.model_info(name, timeout=_UPDATE_SECONDS).sha)
+            commits.append(hub.model_info(name, revision=revision, timeout=_UPDATE_SECONDS).sha)
 
+    if hub.is_offline_mode():
+        return None
     # On a thread, since no timeout of the library's covers looking up the host.
     (thread := threading.Thread(target=ask, name="foredraft-hub", daemon=True)).start()
     thread.join(_UPDATE_SECONDS)
-    if not revisions:
+    if not commits:
         log.info("The Hub does not answer, so %s is used as it was downloaded.", name)
-        return {"local_files_only": True}
-    return {"revision": revisions[0]} if revisions[0] == Path(config).parent.name else {}
+    return next(iter(commits), None)
+
+
+def _revision_options(
+    name: str, revision: str | None, file: str, is_whole: Callable[[Path], bool]
+) -> dict[str, Any]:
+    """For the library's downloads, so that they do not wait for the Hub without need."""
+    cached = hub.try_to_load_from_cache(name, file, revision=revision)
+    if not isinstance(cached, str) or not is_whole(folder := Path(cached).parent):
+        return {"revision": revision}
+    if (latest := latest_commit(name, revision)) is None:
+        return {"revision": revision, "local_files_only": True}
+    return {"revision": latest if latest == folder.name else revision}
 
 
 class _NoBar(tqdm):
@@ -86,14 +135,14 @@ class _NoBar(tqdm):
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def _fetching(name: str, revision: str | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ModelError(_explain(name, error)) from error
+        raise ModelError(_explain(name, revision, error)) from error
 
 
-def _explain(name: str, error: BaseException) -> str:
+def _explain(name: str, revision: str | None, error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
     if isinstance(cause, errors.HFValidationError):
@@ -102,6 +151,11 @@ def _explain(name: str, error: BaseException) -> str:
         return (
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set "
             "HF_TOKEN or run `hf auth login`."
+        )
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return (
+            f"{name} has no revision {shown(revision)}. Give one of its branches, tags or commits, "
+            "or leave revision out."
         )
     if status in (401, 403, 404):
         return (

@@ -1,18 +1,18 @@
 """A checkpoint in the transformers format, in a local folder or on the Hub."""
 
-import json
 import os
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from foredraft.core.errors import ModelError, gist, shown
 from foredraft.hub import download
 from foredraft.hub.checkpoint import Checkpoint, without_nulls
 from foredraft.hub.download import INDEX, SINGLE
-from foredraft.hub.tensors import Tensor, damaged_file
+from foredraft.hub.files import read_header, read_settings
+from foredraft.hub.gguf import repository
+from foredraft.hub.lora import ADAPTER_CONFIG
+from foredraft.hub.tensors import Tensor
 from foredraft.hub.tokenizer import Tokenizer
 
 
@@ -22,23 +22,29 @@ class FolderCheckpoint(Checkpoint):
     config_name = "config.json"
     runs_on_torch = True
 
-    def __init__(self, name: str, progress: bool = False, trust_remote_code: bool = False) -> None:
-        super().__init__(name, progress, trust_remote_code)
+    def __init__(
+        self,
+        name: str,
+        progress: bool = False,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+    ) -> None:
+        super().__init__(name, progress, trust_remote_code, revision)
         # Unlike Path's methods, these raise nothing for an overlong name or an unknown ~user.
         self._local = os.path.isdir(folder := os.path.expanduser(name))
+        found: Path | None = Path(folder)
         if self._local:
-            self._folder = Path(folder)
-        elif os.path.exists(folder) or name.startswith(("/", ".", "~")):
+            self.require_no_revision()
+        elif download.is_path(name):
             raise ModelError(
-                f"{shown(name)} is not a folder. Give the folder that holds config.json and the "
-                "safetensors weights, or a Hub id."
+                f"{shown(name)} is not a folder or a GGUF file. Give one of those, or a Hub id. A "
+                "folder holds config.json and the safetensors weights."
             )
         else:
-            self._folder = download.small_files(name, with_code=trust_remote_code)
-        if not os.path.isfile(self.folder / "config.json"):
-            raise ModelError(
-                f"{name} has no config.json. Give a model in the Hugging Face transformers format."
-            )
+            found = download.small_files(name, trust_remote_code, revision)
+        self._folder = found or Path(folder)
+        if found is None or not os.path.isfile(found / "config.json"):
+            raise self._without_config()
 
     @property
     def folder(self) -> Path:
@@ -81,7 +87,7 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def remote_tensors(self) -> dict[str, Any] | None:
-        return download.tensor_headers(self.name) if self.needs_download else None
+        return download.tensor_headers(self.name, self.folder.name) if self.needs_download else None
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -91,7 +97,7 @@ class FolderCheckpoint(Checkpoint):
             files = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
             if not files or any(PurePath(file).name != file for file in files):
                 raise ModelError(f"The {INDEX} of {self.name} is damaged. Download it again.")
-        return {name: t for file in files for name, t in _read_header(self._weights(file)).items()}
+        return {name: t for file in files for name, t in read_header(self._weights(file)).items()}
 
     def _weights(self, file: str) -> Path:
         path = self.folder / file
@@ -99,35 +105,25 @@ class FolderCheckpoint(Checkpoint):
             download.weights_file(self.name, self.folder.name, file, self.progress)
         if not os.path.isfile(path):
             raise ModelError(
-                f"{self.name} has no {file}. Foredraft reads only safetensors weights: fetch the "
-                "missing file, or convert the model with save_pretrained() in transformers."
+                f"{self.name} has no {file}. Foredraft reads only safetensors and GGUF: fetch "
+                "the missing file, or convert the model with save_pretrained() in transformers."
             )
         return path
 
     def _json(self, file: str) -> dict[str, Any]:
-        try:
-            content = json.loads((self.folder / file).read_bytes())
-            if not isinstance(content, dict):
-                raise ValueError("it is not an object")
-        except (OSError, ValueError, RecursionError) as error:
-            raise ModelError(
-                f"The {file} of {self.name} cannot be read as JSON: {gist(error)}. "
-                "Restore the original."
-            ) from error
-        return content
+        return read_settings(self.folder / file, self.name)
 
-
-def _read_header(path: Path) -> dict[str, Tensor]:
-    """The safetensors library checks the file, but does not tell the offsets."""
-    try:
-        with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            names = checked.keys()
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (OSError, SafetensorError) as error:
-        raise damaged_file(path, error) from error
-    return {
-        name: Tensor(path, 8 + length + e["data_offsets"][0], e["dtype"], tuple(e["shape"]))
-        for name in names
-        for e in [header[name]]
-    }
+    def _without_config(self) -> ModelError:
+        cure = "Give a model in the Hugging Face transformers format, or a GGUF file."
+        if self._local:
+            files = sorted(self.folder.glob("*.gguf"))
+            cure = f"Give one of its GGUF files, such as {files[0]}." if files else cure
+            adapter = os.path.isfile(self.folder / ADAPTER_CONFIG)
+        else:
+            listed = download.file_sizes(self.name, self.revision)
+            cure = (
+                repository.choices(self.name, listed) if repository.holds_models(listed) else cure
+            )
+            adapter = ADAPTER_CONFIG in listed
+        cure = "It is an adapter: give it as lora, and its base as the model." if adapter else cure
+        return ModelError(f"{self.name} has no config.json. {cure}")

@@ -36,6 +36,9 @@ class Tokenizer:
             ) from error
         return cls(inner, name)
 
+    def save(self, folder: Path) -> None:
+        self._inner.save_pretrained(folder)
+
     @cached_property
     def vocabulary(self) -> dict[str, int]:
         return dict(self._inner.get_vocab())

@@ -149,8 +149,7 @@ class Models:
         self, target: int, drafts: Sequence[str], bytes_of: Callable[[str], int]
     ) -> None:
         if target:
-            cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
-            require_memory(target + _HEADROOM, self.checkpoint.name, cure)
+            require_memory(target + _HEADROOM, self.checkpoint.name, memory_cure(self.checkpoint))
         if drafts:
             require_memory(
                 target + sum(map(bytes_of, drafts)) + _HEADROOM,
@@ -207,7 +206,7 @@ class Models:
     def _choose_models(self) -> tuple[str, ...]:
         for name in candidates(self.target_spec, self._spec_for):
             try:
-                self._load_draft(name)
+                self._load_draft(name, asked_for=False)
             except ForedraftError as error:
                 log.warning("Continuing without the draft %s. %s", name, error)
                 continue
@@ -216,18 +215,18 @@ class Models:
             return (name,)
         return ()
 
-    def _load_draft(self, name: str) -> None:
+    def _load_draft(self, name: str, asked_for: bool = True) -> None:
         if name not in self.drafts and is_skipping(name):
             skipped, target = self._skip_set(name), self.skippable()
             self.drafts[name] = target.without(
                 usual_set(target.sublayers) if skipped is None else skipped
             )
         elif name not in self.drafts:
-            cure = "Free some memory, or draft with lookup and recycle."
+            what, cure = f"The draft {name}", "Free some memory, or draft with lookup and recycle."
             if self._draft_checkpoint(name).needs_download and self.target_spec.device == "cpu":
-                require_memory(self._estimate_bytes(name) + _HEADROOM, f"The draft {name}", cure)
+                require_memory(self._estimate_bytes(name) + _HEADROOM, what, cure, asked_for)
             spec = self._spec_for(name)
-            require_memory(spec.bytes + _HEADROOM, f"The draft {name}", cure)
+            require_memory(spec.bytes + _HEADROOM, what, cure, asked_for)
             model = self._load(spec, name)
             if model.shape == "plain":
                 raise ModelError(
@@ -293,6 +292,12 @@ class Models:
             return spec.load(lambda size: bar.advance(task, size))
 
 
+def memory_cure(target: Checkpoint) -> str:
+    """The weights option leaves a GGUF's quantized weights as they are."""
+    fewer_bits = "set weights to int8 or int4" if target.runs_on_torch else "use fewer bits"
+    return f"Free some memory, {fewer_bits}, or pick a smaller model."
+
+
 def _is_user_model(drafter: DraftChoice) -> TypeGuard[Model]:
     """Whether it is a user's own runtime, which needs no loading."""
     return not isinstance(drafter, str | Module)
@@ -304,9 +309,9 @@ def suggesting_keywords(name: str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        if "/" in name or (name and Path(name).exists()):
+        if "/" in name or name.endswith(".gguf") or (name and Path(name).exists()):
             raise
         raise InputError(
             f"There is no drafter called {shown(name)}. Use one of {', '.join(_KEYWORDS)}, or a "
-            "model's Hub id or folder."
+            "model's Hub id, folder or GGUF file."
         ) from error

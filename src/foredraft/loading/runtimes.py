@@ -36,10 +36,12 @@ class RuntimeOptions:
     device: str | None = None
     dtype: Any = None
     device_map: str | Mapping[str, Any] | None = None
+    kv_cache: str = "auto"
 
     def check(self, prefix: str = "") -> "RuntimeOptions":
         require_one_of(f"{prefix}runtime", self.runtime, RUNTIMES)
         require_one_of("weights", self.weights, native.WEIGHT_FORMATS)
+        require_one_of("kv_cache", self.kv_cache, ("auto", *native.KV_FORMATS))
         if (option := self.torch_option) and self.runtime == "native":
             raise InputError(
                 f"{prefix}{option} is for the torch runtime, but {prefix}runtime is native, which "
@@ -91,7 +93,7 @@ class Runtimes:
             )
         if options.runtime != "torch" and not options.torch_option and checkpoint.module is None:
             try:
-                return self._native_spec(checkpoint, options.weights, target)
+                return self._native_spec(checkpoint, options, target)
             except UnsupportedError as error:
                 if not checkpoint.runs_on_torch:
                     raise UnsupportedError(
@@ -110,6 +112,11 @@ class Runtimes:
                 f"{reason or 'This model is to run on torch.'} Only the native runtime has "
                 f"{options.weights} weights. Remove the weights option: torch cannot quantize."
             )
+        if options.kv_cache != "auto":
+            raise InputError(
+                f"{reason or 'This model is to run on torch.'} There the KV cache has the model's "
+                "dtype. Remove the kv_cache option."
+            )
         # torch has one thread count for the whole process, and the target's setting wins.
         threads = None if target and not target.native_loader else self._asked
         return self._torch_spec(checkpoint, options, reason, threads)
@@ -124,13 +131,15 @@ class Runtimes:
         except ModelError:  # `spec` will report the error.
             return 0
         # A draft may share the target's encoder.
-        return loader.pass_bytes if draft else loader.bytes
+        return loader.decoder_bytes if draft else loader.bytes
 
     def _native_spec(
-        self, checkpoint: Checkpoint, weights: str, target: ModelSpec | None
+        self, checkpoint: Checkpoint, options: RuntimeOptions, target: ModelSpec | None
     ) -> ModelSpec:
         target_loader = target.native_loader if target else None
-        loader = native.NativeLoader(checkpoint, weights, target is not None, target_loader)
+        loader = native.NativeLoader(
+            checkpoint, options.weights, target is not None, target_loader, options.kv_cache
+        )
         load = partial(loader.load, self._core)
         return ModelSpec(checkpoint, loader.bytes, loader.pass_bytes, load, loader)
 

@@ -1,13 +1,15 @@
-"""The floating-point type in which a checkpoint stores its weights."""
+"""The type in which a checkpoint stores its weights."""
 
 import math
+from collections import Counter
 
 from foredraft.hub.checkpoint import Checkpoint
-
-_FLOATS = ("F32", "F16", "BF16")
+from foredraft.hub.tensors import STORED_FORMATS
 
 
 def stored_dtype(checkpoint: Checkpoint) -> str:
-    """The safetensors name of the largest tensor's type, since norms are often kept wider."""
-    floats = [(kind, shape) for kind, shape in checkpoint.shapes.values() if kind in _FLOATS]
-    return max(floats, key=lambda each: math.prod(each[1]))[0] if floats else "F32"
+    """The type that holds the most weights, since norms and heads are often kept wider."""
+    counts = Counter[str]()
+    for kind, shape in checkpoint.shapes.values():
+        counts[kind] += math.prod(shape)
+    return max(filter(STORED_FORMATS.__contains__, counts), key=counts.__getitem__, default="F32")

@@ -15,7 +15,7 @@ from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import KINDS, Checkpoint
 from foredraft.hub.registry import open_checkpoint
 from foredraft.requests.prompts import TokenizedPrompt
-from foredraft.training import layers
+from foredraft.training import from_gguf, layers
 from foredraft.training.comparison import compare
 from foredraft.training.folders import Folders, write_report
 from foredraft.training.recipe import Progress, Recipe
@@ -86,20 +86,24 @@ class _DistillationRun:
 
     def _start(self) -> Checkpoint:
         recipe, folders = self._recipe, self._folders
-        target, draft = (
-            open_checkpoint(name, True, recipe.trust_remote_code)
-            for name in (recipe.model, recipe.draft)
-        )
+        trusted = recipe.trust_remote_code
+        target = open_checkpoint(recipe.model, True, trusted, recipe.revision)
+        same = recipe.draft == recipe.model
+        draft = target if same else open_checkpoint(recipe.draft, True, trusted)
         _require_pair(target, draft)
         draft.tensors  # noqa: B018  Missing or damaged weights show before the target is fetched.
-        if recipe.layers is None:
+        if recipe.layers is None and draft.runs_on_torch:
             return draft
-        chosen = layers.choose(draft, recipe.layers)
-        log.info("Starting from layers %s of %s.", ", ".join(map(str, chosen)), draft.name)
+        chosen = None if recipe.layers is None else layers.choose(draft, recipe.layers)
         shutil.rmtree(folders.start, ignore_errors=True)
         with folders.staged(folders.start) as folder:
-            layers.cut(draft, chosen, folder)
-        return open_checkpoint(str(folders.start), trust_remote_code=recipe.trust_remote_code)
+            if chosen:
+                log.info("Starting from layers %s of %s.", ", ".join(map(str, chosen)), draft.name)
+            if chosen and draft.runs_on_torch:
+                layers.cut(draft, chosen, folder)
+            else:
+                from_gguf.write_folder(draft, chosen, folder)
+        return open_checkpoint(str(folders.start), trust_remote_code=trusted)
 
     def _answer(self, teacher: Teacher) -> None:
         store, allowed = self._store, self._recipe.answering_seconds

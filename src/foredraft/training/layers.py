@@ -34,12 +34,15 @@ def cut(checkpoint: Checkpoint, layers: list[int], folder: Path) -> None:
     """Writes a model of those layers. The others are never read."""
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
-        if new := _renamed(name, layers, checkpoint.kind):
+        if new := renamed(name, layers, checkpoint.kind):
             with safe_open(tensor.path, "pt") as file:
                 tensors[new] = file.get_tensor(name)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     copy_settings(checkpoint, folder)
+    cut_config(checkpoint, layers, folder)
 
+
+def cut_config(checkpoint: Checkpoint, layers: list[int], folder: Path) -> None:
     config, key = checkpoint.config, _depth_key(checkpoint)
     written = json.loads((folder / "config.json").read_bytes())
     written[config.attribute_map.get(key, key)] = len(layers)
@@ -49,7 +52,7 @@ def cut(checkpoint: Checkpoint, layers: list[int], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(written, indent=2) + "\n")
 
 
-def _renamed(name: str, layers: list[int], kind: str) -> str | None:
+def renamed(name: str, layers: list[int], kind: str) -> str | None:
     found = _IN_LAYER.fullmatch(name)
     if not found or _SHARED in name or (kind != "text" and "decoder" not in found["stack"]):
         return name

@@ -34,6 +34,9 @@ class Recipe:
     device: str | None = None
     threads: int | None = None
     trust_remote_code: bool = False
+    revision: str | None = None
+    lora: str | None = None
+    kv_cache: str = "auto"
 
     def __post_init__(self) -> None:
         require_one_of("--loss", self.loss, LOSSES)
@@ -71,6 +74,10 @@ class Recipe:
     def answered_with(self) -> dict[str, Any]:
         """The settings that stored answers depend on."""
         given = {"weights": self.weights, "raw": self.raw, "holdout": self.holdout}
+        # These are stored only if set, so that a work folder without them still resumes.
+        optional = {"revision": self.revision, "lora": self.lora and _anchored(self.lora)}
+        optional["kv_cache"] = None if self.kv_cache == "auto" else self.kv_cache
+        given |= {key: value for key, value in optional.items() if value}
         return {"model": _anchored(self.model), **given, **self.options}
 
     @property
@@ -91,6 +98,6 @@ class Recipe:
 
 
 def _anchored(name: str) -> str:
-    """A folder has one name, from whichever directory it is given."""
-    folder = os.path.expanduser(name)
-    return os.path.realpath(folder) if os.path.isdir(folder) else name
+    """A folder or file has one name, from whichever directory it is given."""
+    path = os.path.expanduser(name)
+    return os.path.realpath(path) if os.path.exists(path) else name

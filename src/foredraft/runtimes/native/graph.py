@@ -11,8 +11,12 @@ import numpy as np
 from foredraft import _native
 from foredraft._native import Activation, Operation
 from foredraft.core.errors import ModelError, UnsupportedError, shown
+from foredraft.hub import views
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.hub.tensors import HEAD, STORED_FORMATS, Tensor, same_values
+from foredraft.hub.lora import LowRank
+from foredraft.hub.tensors import HEAD, Tensor, same_values
+from foredraft.runtimes.native.named_tensors import NamedTensors
+from foredraft.runtimes.native.weights import Weights, low_rank_weights
 
 _MAX_NODES = 100_000
 _ACTIVATIONS = {
@@ -30,17 +34,6 @@ _ACTIVATIONS = {
 class Value:
     index: int
     width: int
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Tensors stacked into one matrix."""
-
-    tensors: tuple[Tensor, ...]
-    outputs: int
-    inputs: int
-    transposed: bool = False  # Stored as [inputs, outputs].
-    table: bool = False  # It has a row for each token or position.
 
 
 class MatrixOf(Protocol):
@@ -70,23 +63,33 @@ class Sublayer:
     after: Value
 
 
-class Graph:
-    """Checks each tensor that a description names against the shape that the config implies."""
+@dataclass(frozen=True)
+class LongAngles:
+    """LongRoPE's: once a text is longer than `threshold`, `long` takes the place of `short`."""
 
+    threshold: int
+    long: Value
+    short: Value
+
+
+class Graph:
     def __init__(self, checkpoint: Checkpoint, prefixes: Sequence[str], context: int) -> None:
         if context < 1:
             raise ValueError(f"its context holds {context} tokens")
         self.context = context
         self.nodes: list[Node] = []
         self.weights: set[Weights] = set()
-        self.tensors: list[Tensor] = []  # All that it names, in order.
+        self.tensors = NamedTensors(checkpoint, prefixes)
         self.sublayers: list[Sublayer] = []
         self.taps: dict[str, Value] = {}
         self.feature_width = 0  # Of the features that it reads for each token.
         self.unfold = Unfold()  # Of those features.
+        self.long_angles: LongAngles | None = None
+        self._tables: dict[
+            Weights, tuple[str, Tensor]
+        ] = {}  # Each one's name, and as it is stored.
         self._attended = False  # Since the last sublayer.
         self._checkpoint = checkpoint
-        self._prefixes = [*prefixes, ""]  # A checkpoint of the bare model has none.
 
     def unsupported(self, setting: str, value: object) -> ModelError:
         return UnsupportedError(
@@ -94,31 +97,31 @@ class Graph:
             "does not implement."
         )
 
-    def first_of(self, *names: str) -> str | None:
-        """Tied tensors are saved once, under any of their names."""
-        return next((name for name in names if self._find(name)), None)
-
     def tap(self, name: str, x: Value) -> Value:
         """Lets a pass return `x` as a hidden state. `HiddenStateModel.layers` lists the names."""
         self.taps[name] = x
         return x
 
     def table(self, name: str, rows: int, width: int) -> Weights:
-        return self._keep(Weights((self._tensor(name, rows, width),), rows, width, table=True))
+        return self._table(name, self.tensors.as_stored(name, rows, width))
 
     def embedding(self, name: str, rows: int, width: int, tied: bool) -> Weights:
         """A tied table is saved once, and some tools keep the head's name for it."""
-        if tied and self._find(name) is None and self._find(HEAD):
-            name = HEAD
-        return self.table(name, rows, width)
+        as_head = tied and not self.tensors.has(name) and self.tensors.has(HEAD)
+        return self._table(name, self.tensors.as_stored(HEAD if as_head else name, rows, width))
 
     def embed(self, table: Weights) -> Value:
-        return self._add(table.inputs, lambda matrix: _native.embed_tokens(matrix(table)))
+        x = self._rows_of(table)
+        if change := self.tensors.beside(self._tables[table][0], table.outputs, table.inputs):
+            h = self._rows_of(self.keep(Weights((change.up,), table=True, exact=True)))
+            down = Weights((views.transposed(change.down),), exact=True)
+            x = self._product(self.scale(h, change.scale), down, [], x)
+        return x
 
     def features(self, width: int) -> Value:
         """A vector for each token: an encoder's previous stage, or another model's hidden state."""
         self.feature_width = width
-        return self._add(width, lambda _: _native.read_features(width))
+        return self.node(width, lambda _: _native.read_features(width))
 
     def convolve_features(
         self, name: str, inputs: int, outputs: int, window: int, stride: int
@@ -126,16 +129,14 @@ class Graph:
         """A padded convolution over the input features."""
         self.unfold = Unfold(window, stride)
         x = self.features(inputs * window)
-        weights = Weights(
-            (self._tensor(f"{name}.weight", outputs, inputs, window),), outputs, x.width
-        )
-        return self._product(x, weights, [self._tensor(f"{name}.bias", outputs)], None)
+        weights = Weights((self.tensors.require(f"{name}.weight", outputs, inputs, window),))
+        return self._product(x, weights, [self.tensors.require(f"{name}.bias", outputs)], None)
 
     def add_positions(self, x: Value, table: Weights, offset: int = 0) -> Value:
-        return self._add(x.width, lambda matrix: _native.add_positions(matrix(table), offset), x)
+        return self.node(x.width, lambda matrix: _native.add_positions(matrix(table), offset), x)
 
     def rotary_angles(self, frequencies: list[float], amplitude: float) -> Value:
-        return self._add(
+        return self.node(
             2 * len(frequencies), lambda _: _native.rotary_angles(frequencies, amplitude)
         )
 
@@ -144,30 +145,50 @@ class Graph:
         return self._norm(x, name, epsilon, centre=False, offset=offset)
 
     def head_norm(
-        self, x: Value, heads: Mapping[str, int], dim: int, epsilon: float, offset: float = 0
+        self,
+        x: Value,
+        heads: Mapping[str, int],
+        dim: int,
+        epsilon: float,
+        offset: float = 0,
+        first: int = 0,
     ) -> Value:
-        """RMS norm of the leading heads: by the name of each weight and its count of heads."""
+        """RMS norm of heads from column `first` on: by each weight's name and count of heads."""
         weights = [
-            self._tensor(f"{n}.weight", dim) for n, count in heads.items() for _ in range(count)
+            self.tensors.require(f"{n}.weight", dim)
+            for n, count in heads.items()
+            for _ in range(count)
         ]
-        return self._add(
+        return self.node(
             x.width,
-            lambda _: _native.normalize_heads(_floats(weights, offset), dim, x.width, epsilon),
+            lambda _: _native.normalize_heads(
+                _floats(weights, offset), dim, x.width, epsilon, first
+            ),
             x,
         )
 
     def scale(self, x: Value, factor: float) -> Value:
-        return self._add(x.width, lambda _: _native.scale(x.width, factor), x)
+        return self.node(x.width, lambda _: _native.scale(x.width, factor), x)
+
+    def scale_by_position(self, x: Value, columns: int, slope: float, period: int) -> Value:
+        """Multiplies the leading columns by 1 + slope * ln(1 + position // period)."""
+        return self.node(
+            x.width, lambda _: _native.scale_by_position(x.width, columns, slope, period), x
+        )
+
+    def sum(self, x: Value, y: Value) -> Value:
+        return self.node(y.width, lambda _: _native.add(y.width), x, y)
 
     def add(self, stream: Value, y: Value) -> Value:
-        return self._sublayer(stream, self._add(y.width, lambda _: _native.add(y.width), stream, y))
+        """A sum that ends a sublayer."""
+        return self.sublayer(stream, self.sum(stream, y))
 
     def concatenate(self, left: Value, right: Value) -> Value:
         width = left.width + right.width
-        return self._add(width, lambda _: _native.concatenate(left.width, right.width), left, right)
+        return self.node(width, lambda _: _native.concatenate(left.width, right.width), left, right)
 
     def soft_cap(self, x: Value, cap: float | None) -> Value:
-        return x if cap is None else self._add(x.width, lambda _: _native.soft_cap(x.width, cap), x)
+        return x if cap is None else self.node(x.width, lambda _: _native.soft_cap(x.width, cap), x)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
         return self._norm(x, name, epsilon, centre=True)
@@ -181,46 +202,54 @@ class Graph:
         transposed: bool = False,
         plus: Value | None = None,
         unbiased: str | None = None,
+        exact: bool = False,
     ) -> Value:
         """Several layers, by name and width, side by side in one product. One may lack its bias."""
         tensors = {
-            name: self._tensor(
-                f"{name}.weight", *((x.width, width) if transposed else (width, x.width))
-            )
+            name: self.tensors.require(f"{name}.weight", width, x.width, transposed=transposed)
             for name, width in layers.items()
         }
         biases = {
-            name: width if name == unbiased else self._tensor(f"{name}.bias", width)
+            name: width if name == unbiased else self.tensors.require(f"{name}.bias", width)
             for name, width in layers.items()
             if bias
         }
 
         def product(names: Sequence[str], plus: Value | None = None) -> Value:
-            outputs = sum(layers[name] for name in names)
-            weights = Weights(tuple(tensors[name] for name in names), outputs, x.width, transposed)
+            weights = Weights(tuple(tensors[name] for name in names), exact=exact)
             return self._product(x, weights, [biases[name] for name in names if bias], plus)
 
         # A matrix has one format. Floats can be widened to a common one, but blocks cannot.
         runs = groupby(layers, lambda name: tensors[name].is_quantized and tensors[name].dtype)
         first, *others = (list(names) for _, names in runs)
-        if not others:
-            return product(first, plus)
-        y = reduce(self.concatenate, map(product, [first, *others]))
-        return self.add(plus, y) if plus else y
+        if others:
+            y = reduce(self.concatenate, map(product, [first, *others]))
+            y = self.sum(plus, y) if plus else y
+        else:
+            y = product(first, plus)
+        changes = [
+            (n, self.tensors.beside(f"{name}.weight", n, x.width)) for name, n in layers.items()
+        ]
+        return self.sublayer(plus, self._plus_low_rank(x, y, changes))
 
     def head(self, x: Value, embedding: Weights, tied: bool, bias: str = "") -> Value:
         """`bias` names a row that a checkpoint may hold. It may also repeat a tied table."""
-        biases = [self._tensor(bias, 1, embedding.outputs)] if self._find(bias) else []
-        [table], stored = embedding.tensors, self._find(HEAD)
-        if tied and (stored is None or same_values(self._tensor(HEAD, *table.shape), table)):
-            return self._product(x, embedding, biases, None)
-        return self._product(x, self.table(HEAD, embedding.outputs, x.width), biases, None)
+        tensors, (_, stored) = self.tensors, self._tables[embedding]
+        biases = [tensors.require(bias, 1, embedding.outputs)] if tensors.has(bias) else []
+        if not tied or tensors.has(HEAD):
+            own = tensors.as_stored(HEAD, embedding.outputs, x.width)
+            stored = stored if tied and same_values(own, stored) else own
+        y = self._product(x, Weights((tensors.adapt(HEAD, stored),), table=True), biases, None)
+        return self._plus_low_rank(x, y, [(y.width, tensors.beside(HEAD, *stored.shape))])
 
-    def activate(self, x: Value, name: str, *, gated: bool = False) -> Value:
+    def activation(self, name: str) -> Activation:
         if name not in _ACTIVATIONS:
             raise self.unsupported("the activation", name)
-        width = x.width // 2 if gated else x.width
-        return self._add(width, lambda _: _native.activate(_ACTIVATIONS[name], width, gated), x)
+        return _ACTIVATIONS[name]
+
+    def activate(self, x: Value, name: str, *, gated: bool = False) -> Value:
+        kind, width = self.activation(name), x.width // 2 if gated else x.width
+        return self.node(width, lambda _: _native.activate(kind, width, gated), x)
 
     def attention(
         self,
@@ -233,35 +262,81 @@ class Graph:
         cap: float | None = None,
         causal: bool = True,
         bias: tuple[str, int, Sequence[int]] | None = None,
+        sinks: str | None = None,
     ) -> Value:
         """`bias` is a table's name, its rows, and the row for each relative position in turn."""
         dim, rotated = qkv.width // (heads + 2 * kv_heads), angles.width if angles else 0
-        table = self._tensor(bias[0], bias[1], heads) if bias else None
+        table = self.tensors.require(bias[0], bias[1], heads) if bias else None
+        sink_logits = [self.tensors.require(sinks, heads)] if sinks else []
         self._attended = True
 
         def make(_: MatrixOf) -> Operation:
             terms = table.values()[list(bias[2])].T.ravel().tolist() if bias and table else []
             return _native.attention(
-                heads, kv_heads, dim, scale, rotated, window or 0, cap or 0, causal, terms
+                heads,
+                kv_heads,
+                dim,
+                scale,
+                rotated,
+                window or 0,
+                cap or 0,
+                causal,
+                terms,
+                _floats(sink_logits),
             )
 
-        return self._add(heads * dim, make, qkv, angles)
+        return self.node(heads * dim, make, qkv, angles)
 
     def write_cross_kv(self, kv: Value, heads: int) -> None:
         """Caches one layer's keys and values for a decoder's cross-attention."""
-        self._add(1, lambda _: _native.write_cross_kv(heads, kv.width // (2 * heads)), kv)
+        self.node(1, lambda _: _native.write_cross_kv(heads, kv.width // (2 * heads)), kv)
 
     def cross_attention(self, q: Value, heads: int, scale: float, layer: int) -> Value:
         self._attended = True
         dim = q.width // heads
-        return self._add(q.width, lambda _: _native.cross_attention(heads, dim, scale, layer), q)
+        return self.node(q.width, lambda _: _native.cross_attention(heads, dim, scale, layer), q)
+
+    def sublayer(self, before: Value | None, after: Value) -> Value:
+        """Records that `after` is the residual stream `before` plus a sublayer, if there is one."""
+        if before:
+            self.sublayers.append(Sublayer("attention" if self._attended else "mlp", before, after))
+            self._attended = False
+        return after
+
+    def keep(self, weights: Weights) -> Weights:
+        self.weights.add(weights)
+        return weights
+
+    def node(
+        self, width: int, make: Callable[[MatrixOf], Operation], *inputs: Value | None
+    ) -> Value:
+        if len(self.nodes) >= _MAX_NODES:
+            raise ValueError("it has too many layers")
+        self.nodes.append(Node(make, tuple(value for value in inputs if value is not None)))
+        return Value(len(self.nodes) - 1, width)
+
+    def _table(self, name: str, stored: Tensor) -> Weights:
+        table = self.keep(Weights((self.tensors.adapt(name, stored),), table=True))
+        self._tables[table] = name, stored
+        return table
+
+    def _rows_of(self, table: Weights) -> Value:
+        return self.node(table.inputs, lambda matrix: _native.embed_tokens(matrix(table)))
+
+    def _plus_low_rank(
+        self, x: Value, y: Value, changes: Sequence[tuple[int, LowRank | None]]
+    ) -> Value:
+        if not any(change for _, change in changes):
+            return y
+        down, up = low_rank_weights(changes)
+        return self._product(self._product(x, down, [], None), up, [], y)
 
     def _norm(self, x: Value, name: str, epsilon: float, centre: bool, offset: float = 0) -> Value:
         if not epsilon >= 0:
             raise ValueError(f"the epsilon of {name} is {epsilon}")
-        weight = [self._tensor(f"{name}.weight", x.width)]
-        bias = [self._tensor(f"{name}.bias", x.width)] if centre else []
-        return self._add(
+        weight = [self.tensors.require(f"{name}.weight", x.width)]
+        bias = [self.tensors.require(f"{name}.bias", x.width)] if centre else []
+        return self.node(
             x.width,
             lambda _: _native.normalize(_floats(weight, offset), _floats(bias), epsilon, centre),
             x,
@@ -270,45 +345,13 @@ class Graph:
     def _product(
         self, x: Value, weights: Weights, biases: Sequence[Tensor | int], plus: Value | None
     ) -> Value:
-        self._keep(weights)
-        product = self._add(
+        self.keep(weights)
+        return self.node(
             weights.outputs,
             lambda matrix: _native.linear(matrix(weights), _floats(biases), plus is not None),
             x,
             plus,
         )
-        return self._sublayer(plus, product) if plus else product
-
-    def _sublayer(self, before: Value, after: Value) -> Value:
-        self.sublayers.append(Sublayer("attention" if self._attended else "mlp", before, after))
-        self._attended = False
-        return after
-
-    def _keep(self, weights: Weights) -> Weights:
-        self.weights.add(weights)
-        return weights
-
-    def _add(
-        self, width: int, make: Callable[[MatrixOf], Operation], *inputs: Value | None
-    ) -> Value:
-        if len(self.nodes) >= _MAX_NODES:
-            raise ValueError("it has too many layers")
-        self.nodes.append(Node(make, tuple(value for value in inputs if value is not None)))
-        return Value(len(self.nodes) - 1, width)
-
-    def _find(self, name: str) -> Tensor | None:
-        return self._checkpoint.find_tensor([prefix + name for prefix in self._prefixes])
-
-    def _tensor(self, name: str, *shape: int) -> Tensor:
-        names = [prefix + name for prefix in self._prefixes]
-        tensor = self._checkpoint.require_tensor(names, shape)
-        if not tensor.is_readable:
-            raise UnsupportedError(
-                f"In {self._checkpoint.name}, {name} is stored as {tensor.dtype}, and the native "
-                f"runtime reads only rows of whole blocks of {', '.join(STORED_FORMATS)}."
-            )
-        self.tensors.append(tensor)
-        return tensor
 
 
 @dataclass(frozen=True)

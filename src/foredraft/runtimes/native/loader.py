@@ -9,12 +9,11 @@ import numpy as np
 
 from foredraft import _native
 from foredraft._native import Format, Matrix
-from foredraft.core.contracts import EncoderInput
+from foredraft.core.contracts import EncoderInput, ExpertReads
 from foredraft.core.errors import ModelError, gist
 from foredraft.core.pausing import completed
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.tensors import same_values
-from foredraft.hub.unused_layers import warn_of_unused_layers
 from foredraft.runtimes.native import calibration
 from foredraft.runtimes.native.architectures import describe
 from foredraft.runtimes.native.encoder import (
@@ -23,11 +22,14 @@ from foredraft.runtimes.native.encoder import (
     StageInput,
     tokens_and_features,
 )
-from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Weights
+from foredraft.runtimes.native.graph import EncoderDecoder, Graph
+from foredraft.runtimes.native.longrope import LongRopeModel
 from foredraft.runtimes.native.matrices import MatrixLoader
 from foredraft.runtimes.native.model import NativeModel, SourceEncoder
+from foredraft.runtimes.native.weights import Weights
 
 WEIGHT_FORMATS = ("stored", "int8", "int4")
+KV_FORMATS = {"float32": Format.f32, "float16": Format.f16, "int8": Format.int8}
 
 
 class NativeLoader:
@@ -39,6 +41,7 @@ class NativeLoader:
         weights: str,
         draft: bool = False,
         target: "NativeLoader | None" = None,
+        kv_cache: str = "auto",
     ) -> None:
         """A draft uses its target's encoder, once that is loaded, if its own is the same."""
         self.checkpoint, self._draft = checkpoint, draft
@@ -60,20 +63,30 @@ class NativeLoader:
             ]
         self._graphs = graphs
         self._self_draft = target is not None and target.checkpoint is checkpoint
+        if checkpoint.lora and not self._self_draft:
+            checkpoint.lora.require_all_used({name for g in graphs for name in g.tensors.adapted})
+        self._weights = {weights for graph in graphs for weights in graph.weights}
         with self._explaining_errors():
-            self.bytes = sum(map(self._matrix_loader.size, {w for g in graphs for w in g.weights}))
-        self.pass_bytes = sum(map(self._matrix_loader.size, self._decoder.weights))
+            self.bytes = sum(map(self._matrix_loader.size, self._weights))
+        self.decoder_bytes = sum(map(self._matrix_loader.size, self._decoder.weights))
+        self.pass_bytes = sum(map(self._matrix_loader.pass_size, self._decoder.weights))
+        # Beside the error of quantized weights, that of a 16-bit KV cache is small.
+        quantized = self._matrix_loader.quantizes or any(
+            each.tensors[0].is_quantized for each in self._weights
+        )
+        self._cache_format = KV_FORMATS.get(kv_cache, Format.f16 if quantized else Format.f32)
 
     def load(
         self, runtime: _native.Runtime, advance: Callable[[int], None] = lambda size: None
-    ) -> NativeModel:
+    ) -> NativeModel | LongRopeModel:
         if not self._self_draft:
-            used = {tensor for graph in self._graphs for tensor in graph.tensors}
-            stored = self.checkpoint.tensors
-            names = [name for name, tensor in stored.items() if tensor in used]
-            warn_of_unused_layers(self.checkpoint.name, stored, names)
+            used = {tensor for graph in self._graphs for tensor in graph.tensors.stored}
+            stored = self.checkpoint.tensors.items()
+            self.checkpoint.check_used([name for name, tensor in stored if tensor in used])
         with self._explaining_errors(), ThreadPoolExecutor(runtime.threads) as readers:
-            return self._build(_Builder(runtime, self._matrix_loader, readers, advance))
+            model = self._build(_Builder(runtime, self._matrix_loader, readers, advance))
+        angles = self._decoder.long_angles
+        return LongRopeModel.of(model, angles) if angles else model
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -91,8 +104,9 @@ class NativeLoader:
             ) from error
 
     def _build(self, builder: "_Builder") -> NativeModel:
-        quantized, graph = self._matrix_loader.quantizes, self._decoder
-        tokens = calibration.sample_tokens(self.checkpoint) if quantized else []
+        graph = self._decoder
+        calibrates = any(map(self._matrix_loader.needs_calibration, self._weights))
+        tokens = calibration.sample_tokens(self.checkpoint) if calibrates else []
         source_encoder, attached = None, None
         if self.encoder_decoder:
             source_encoder, attached = self._build_encoder(self.encoder_decoder, builder, tokens)
@@ -107,7 +121,7 @@ class NativeLoader:
         ]
         return NativeModel(
             program,
-            Format.f16 if quantized else Format.f32,
+            self._cache_format,
             self.checkpoint.config.vocab_size,
             graph.context,
             self.pass_bytes,
@@ -115,7 +129,14 @@ class NativeLoader:
             graph.feature_width,
             residuals,
             source_encoder,
+            self._expert_reads(),
         )
+
+    def _expert_reads(self) -> ExpertReads | None:
+        if not (experts := [each for each in self._decoder.weights if each.chosen]):
+            return None
+        share = sum(map(self._matrix_loader.pass_size, experts)) / self.pass_bytes
+        return ExpertReads(share, experts[0].share)
 
     def _build_encoder(
         self, graphs: EncoderDecoder, builder: "_Builder", tokens: list[int]
@@ -168,13 +189,13 @@ class _Builder:
 
         def matrix(weights: Weights) -> Matrix:
             if weights not in self.matrices:
-                calibrated = inputs and not weights.table
+                calibrated = inputs and self.loader.needs_calibration(weights)
                 scales = calibration.channel_scales(inputs[0]) if calibrated else []
                 self.matrices[weights] = self.loader.load(
                     weights, self.runtime, scales, self.readers
                 )
                 self.advance(self.loader.size(weights))
-            self.sizes[index] = self.loader.size(weights)
+            self.sizes[index] += self.loader.pass_size(weights)
             return self.matrices[weights]
 
         for index, node in enumerate(graph.nodes):
@@ -194,5 +215,5 @@ class _Builder:
 def _same_encoder(ours: EncoderDecoder | None, theirs: EncoderDecoder | None) -> bool:
     if ours is None or theirs is None or ours.settings != theirs.settings:
         return False
-    a, b = ([t for stage in pair.encoder for t in stage.tensors] for pair in (ours, theirs))
+    a, b = ([t for stage in pair.encoder for t in stage.tensors.used] for pair in (ours, theirs))
     return [t.shape for t in a] == [t.shape for t in b] and all(map(same_values, a, b))

@@ -7,7 +7,14 @@ from typing import Self
 import numpy as np
 
 from foredraft import _native
-from foredraft.core.contracts import EncoderInput, HiddenStates, PassOutput, Segment, Shape
+from foredraft.core.contracts import (
+    EncoderInput,
+    ExpertReads,
+    HiddenStates,
+    PassOutput,
+    Segment,
+    Shape,
+)
 from foredraft.core.draft import Logits
 from foredraft.core.errors import shown
 from foredraft.core.machine import require_memory
@@ -74,18 +81,23 @@ class NativeModel:
     feature_width: int
     residuals: Sequence[tuple[Sublayer, int]] = ()  # With the bytes of each one's weights.
     source_encoder: SourceEncoder | None = None
+    expert_reads: ExpertReads | None = None
     shape: Shape = "tree"
 
     @property
     def sublayers(self) -> list[str]:
         return [sublayer.kind for sublayer, _ in self.residuals]
 
-    def without(self, skipped: Collection[int]) -> "NativeModel":
-        """The same weights and KV caches, with these sublayers skipped."""
+    def without(
+        self, skipped: Collection[int], shortcuts: Sequence[tuple[int, int]] = ()
+    ) -> "NativeModel":
+        """The same weights and KV caches, with these sublayers skipped. Each shortcut replaces one
+        more of the graph's values with an earlier one."""
         removed = [self.residuals[index] for index in skipped]
+        skips = [(each.after.index, each.before.index) for each, _ in removed]
         return replace(
             self,
-            program=self.program.bypassing([(s.after.index, s.before.index) for s, _ in removed]),
+            program=self.program.bypassing([*skips, *shortcuts]),
             weight_bytes=self.weight_bytes - sum(size for _, size in removed),
             residuals=(),
         )
@@ -166,5 +178,5 @@ def _check_growth(cache: _native.Cache, slots: int, held: int) -> None:
         require_memory(
             growth,
             f"Growing the KV cache to {slots:,} tokens",
-            "Use a shorter text, int8 or int4 weights, or a smaller model.",
+            "Use a shorter text or a smaller model, or set kv_cache to float16 or int8.",
         )

@@ -17,6 +17,7 @@ from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.unused_layers import warn_of_unused_layers
 from foredraft.runtimes.dtypes import stored_dtype
 from foredraft.runtimes.torch.devices import find_device, free_bytes
+from foredraft.runtimes.torch.lora import merge
 from foredraft.runtimes.torch.model import TorchModel
 from foredraft.runtimes.torch.network import Network, enough_memory
 from foredraft.runtimes.torch.plain import PlainModel
@@ -84,9 +85,12 @@ class TorchLoader:
         except ForedraftError:
             raise
         except Exception as error:  # transformers has no error class of its own.
+            method = checkpoint.quantization
+            form = f", which is quantized with {method}" if method else ""
+            other = " Or give a GGUF file of the model." if method else ""
             raise ModelError(
-                f"transformers cannot run {checkpoint.name}: {gist(error)}. Check that its files "
-                "are whole, and install any package that it names."
+                f"transformers cannot run {checkpoint.name}{form}: {gist(error)}. Check that its "
+                f"files are whole, and install any package that it names.{other}"
             ) from error
         advance(self.bytes)
         return model
@@ -115,6 +119,8 @@ class TorchLoader:
                 "missing or has another shape. Give a whole model that generates text."
             )
         warn_of_unused_layers(checkpoint.name, report["unexpected_keys"], module.state_dict())
+        if checkpoint.lora:
+            merge(checkpoint.lora, module)
         return module
 
     def _require_device_memory(self, device: torch.device) -> None:

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foredraft.core.errors import ForedraftError, InputError, ModelError
-from foredraft.core.machine import free_memory, in_units, require_memory
+from foredraft.core.machine import checks_memory, free_memory, in_units, require_memory
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.registry import open_checkpoint
+from foredraft.hub.tensors import stored_bytes
 from foredraft.loading.auto import self_draft_pays, sibling_of
-from foredraft.loading.models import SELF_DRAFTS, suggesting_keywords
+from foredraft.loading.models import SELF_DRAFTS, memory_cure, suggesting_keywords
 from foredraft.loading.pairs import adapter_for
 from foredraft.loading.skip_sets import read_set
 from foredraft.options.method import is_model, is_skipping
 
-_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}  # Others take one.
 _QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
 _SMALL_ENOUGH = 10
 
@@ -49,9 +49,7 @@ def screen(
     target.require_kind(speech=False)
     if "none" in given:
         raise InputError("advise compares drafts with plain decoding. Leave --draft none out.")
-    size = size_of(target)
-    if size and weights in _QUANTIZED_BYTES:
-        size = Size(size.parameters, int(size.parameters * _QUANTIZED_BYTES[weights]))
+    size = size_of(target, weights)
     names = [n for name in given for n in (_known(target, size) if name == "auto" else [name])]
     candidates = []
     for name in dict.fromkeys(names):
@@ -72,22 +70,26 @@ def screen(
                     raise
                 candidate.refusal = str(error)
         candidates.append(candidate)
-    return [_fitted(each, size) for each in candidates] if size and on_host else candidates
+    if size and on_host and checks_memory():
+        return [_fitted(each, size) for each in candidates]
+    return candidates
 
 
 def require_room(target: Checkpoint, weights: str) -> None:
-    if size := size_of(target):
-        rate = _QUANTIZED_BYTES.get(weights)
-        cure = "Free some memory, set weights to int8 or int4, or pick a smaller model."
-        require_memory(int(size.parameters * rate) if rate else size.bytes, target.name, cure)
+    if size := size_of(target, weights):
+        require_memory(size.bytes, target.name, memory_cure(target))
 
 
-def size_of(checkpoint: Checkpoint) -> Size | None:
+def size_of(checkpoint: Checkpoint, weights: str = "stored") -> Size | None:
     """From the headers of the weight files, which the Hub serves by themselves."""
     if checkpoint.needs_download and not checkpoint.remote_tensors:
         return None
     counts = [(kind, math.prod(shape)) for kind, shape in checkpoint.shapes.values()]
-    return Size(sum(n for _, n in counts), sum(n * _BYTES.get(kind, 1) for kind, n in counts))
+    stored = sum(stored_bytes(kind, count) for kind, count in counts)
+    parameters = sum(count for _, count in counts)
+    if weights in _QUANTIZED_BYTES and stored >= 2 * parameters:  # Fewer bits stay as they are.
+        stored = int(parameters * _QUANTIZED_BYTES[weights])
+    return Size(parameters, stored)
 
 
 def _known(target: Checkpoint, size: Size | None) -> list[str]:

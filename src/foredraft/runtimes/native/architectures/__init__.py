@@ -4,7 +4,21 @@ from collections.abc import Callable
 
 from foredraft.core.errors import UnsupportedError, shown
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.architectures import bart, gemma, gpt2, llama, phi3, qwen, t5
+from foredraft.runtimes.native.architectures import (
+    bart,
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen,
+    smollm3,
+    t5,
+)
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph
 
 ARCHITECTURES: dict[str, Callable[[Checkpoint], Graph | EncoderDecoder]] = {
@@ -14,11 +28,23 @@ ARCHITECTURES: dict[str, Callable[[Checkpoint], Graph | EncoderDecoder]] = {
     "gemma3": gemma.Gemma3.describe,
     "gemma3_text": gemma.Gemma3.describe,
     "gpt2": gpt2.describe,
+    "gpt_oss": gpt_oss.GptOss.describe,
+    "granite": granite.Granite.describe,
+    "granitemoe": granite.GraniteMoe.describe,
+    "granitemoeshared": granite.GraniteMoe.describe,
     "llama": llama.Llama.describe,
-    "mistral": llama.Mistral.describe,
+    "ministral": mistral.Mistral.describe,
+    "ministral3": mistral.Ministral3.describe,
+    "mistral": mistral.Mistral.describe,
+    "mistral3": mistral.describe_mistral3,
+    "mixtral": mixtral.Mixtral.describe,
+    "olmo2": olmo.Olmo2.describe,
+    "olmo3": olmo.Olmo3.describe,
     "phi3": phi3.Phi3.describe,
     "qwen2": qwen.Qwen2.describe,
     "qwen3": qwen.Qwen3.describe,
+    "qwen3_moe": qwen.Qwen3Moe.describe,
+    "smollm3": smollm3.SmolLm3.describe,
     "t5": t5.describe,
     "whisper": bart.Whisper.describe,
 }
@@ -31,14 +57,15 @@ def describe(checkpoint: Checkpoint) -> Graph | EncoderDecoder:
             f"{checkpoint.name} has the architecture {shown(checkpoint.model_type)}, which the "
             "native runtime does not know."
         )
-    if checkpoint.has_quantization_config:
+    method = checkpoint.quantization
+    if method and (checkpoint.model_type, method) != ("gpt_oss", "MXFP4"):
         raise UnsupportedError(
-            f"{checkpoint.name} is already quantized, in a form that the native runtime does not "
-            "read."
+            f"{checkpoint.name} is already quantized with {method}, which the native runtime does "
+            "not read. It reads a GGUF file of the model, or its unquantized weights."
         )
     if checkpoint.runs_remote_code:
         raise UnsupportedError(f"{checkpoint.name} runs its own Python code.")
     try:
         return ARCHITECTURES[checkpoint.model_type](checkpoint)
-    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise checkpoint.invalid_config(error) from error

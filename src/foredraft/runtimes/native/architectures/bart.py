@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Value, Weights
+from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Value
+from foredraft.runtimes.native.weights import Weights
 
 _EPSILON = 1e-5
 
@@ -44,7 +45,7 @@ class Bart:
 
     def table(self, g: Graph, side: str) -> Weights:
         names = [f"{each}.embed_tokens.weight" for each in (side, "decoder", "encoder")]
-        name = g.first_of(names[0], "shared.weight", *names[1:]) or "shared.weight"
+        name = g.tensors.first_of(names[0], "shared.weight", *names[1:]) or "shared.weight"
         return g.embedding(name, self.config.vocab_size, self.width, tied=True)
 
     def embed(self, g: Graph, side: str, table: Weights) -> Value:
@@ -114,7 +115,7 @@ class Whisper(Bart):
     def decoder(self) -> Graph:
         c = self.config
         g = self.graph(c.max_target_positions)
-        name = g.first_of("decoder.embed_tokens.weight", "proj_out.weight")
+        name = g.tensors.first_of("decoder.embed_tokens.weight", "proj_out.weight")
         table = g.table(name or "decoder.embed_tokens.weight", c.vocab_size, self.width)
         positions = g.table("decoder.embed_positions.weight", g.context, self.width)
         x = self.layers(g, g.add_positions(g.embed(table), positions), "decoder")

@@ -1,18 +1,14 @@
 """Gemma 1, 2 and 3."""
 
-from collections.abc import Iterator
-
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.architectures.llama import Alternating, Llama
-from foredraft.runtimes.native.graph import Value, Weights
-from foredraft.runtimes.native.rope import rotary_angles
+from foredraft.runtimes.native.architectures.llama import MULTIMODAL_PREFIXES, Alternating, Llama
+from foredraft.runtimes.native.graph import Value
+from foredraft.runtimes.native.weights import Weights
 
 
 class Gemma(Llama):
     norm_offset = 1.0
-    # The larger Gemma 3 are multimodal. Their language model runs by itself, under any of the
-    # names that versions of transformers and fine-tuning tools have saved it with.
-    prefixes = ("model.", "model.language_model.", "language_model.model.", "language_model.")
+    prefixes = MULTIMODAL_PREFIXES  # The larger Gemma 3 are multimodal.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -24,7 +20,7 @@ class Gemma(Llama):
 
 
 class Gemma2(Gemma, Alternating):
-    def layer(self, x: Value, name: str, angles: Value, window: int | None) -> Value:
+    def layer(self, x: Value, name: str, angles: Value | None, window: int | None) -> Value:
         h = self.norm(x, f"{name}.input_layernorm")
         h = self.attention(h, f"{name}.self_attn", angles, window)
         x = self.graph.add(x, self.norm(h, f"{name}.post_attention_layernorm"))
@@ -42,11 +38,6 @@ class Gemma2(Gemma, Alternating):
 
 
 class Gemma3(Gemma2):
-    def angles(self) -> Iterator[Value]:
-        kinds, ropes = self.config.layer_types, self.config.rope_parameters
-        made = {k: rotary_angles(self.graph, ropes[k], self.dim) for k in dict.fromkeys(kinds)}
-        return (made[kind] for kind in kinds)
-
     def qkv(self, x: Value, name: str) -> Value:
         return self.normalized_heads(super().qkv(x, name), name)
 

@@ -1,19 +1,34 @@
 """Llama 1 to 3 and SmolLM2. Most other decoders override a part of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import repeat
+from typing import Any
 
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.graph import Graph, Value, Weights
+from foredraft.runtimes.native.graph import Graph, Value
 from foredraft.runtimes.native.rope import rotary_angles
+from foredraft.runtimes.native.weights import Weights
+
+# The language model of a multimodal checkpoint runs by itself, under any of the names that versions
+# of transformers and fine-tuning tools have saved it with.
+MULTIMODAL_PREFIXES = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+)
 
 
 class Llama:
     norm_offset = 0.0
+    has_sinks = False
     prefixes: tuple[str, ...] = ("model.",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         c = self.config = checkpoint.config
+        self.checkpoint = checkpoint
+        self.tied: bool = getattr(checkpoint.full_config, "tie_word_embeddings", False)
+        self.tied |= c.tie_word_embeddings
         self.graph = Graph(checkpoint, self.prefixes, c.max_position_embeddings)
         self.heads, self.kv_heads = c.num_attention_heads, c.num_key_value_heads
         self.dim: int = getattr(c, "head_dim", None) or c.hidden_size // self.heads
@@ -23,9 +38,7 @@ class Llama:
         model = cls(checkpoint)
         c, g = model.config, model.graph
         angles = model.angles()
-        table = g.embedding(
-            "embed_tokens.weight", c.vocab_size, c.hidden_size, c.tie_word_embeddings
-        )
+        table = g.embedding("embed_tokens.weight", c.vocab_size, c.hidden_size, model.tied)
         x = g.tap("embedding", model.embed(table))
         for i in range(c.num_hidden_layers):
             x = model.layer(x, f"layers.{i}", next(angles), model.window(i))
@@ -36,27 +49,41 @@ class Llama:
     def embed(self, table: Weights) -> Value:
         return self.graph.embed(table)
 
-    def angles(self) -> Iterator[Value]:
-        """For each layer."""
-        rope = self.config.rope_parameters
+    def angles(self) -> Iterator[Value | None]:
+        """For each layer. Each type of layer may have its own."""
+        ropes, kinds = self.config.rope_parameters, getattr(self.config, "layer_types", None)
+        if not kinds or kinds[0] not in ropes:
+            return repeat(self.rotation(ropes))
+        made = {kind: self.rotation(ropes[kind]) for kind in dict.fromkeys(kinds)}
+        return (made[kind] for kind in kinds)
+
+    def rotation(self, rope: Mapping[str, Any]) -> Value:
         if rope.get("partial_rotary_factor", 1) != 1:
             raise self.graph.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
-        return repeat(rotary_angles(self.graph, rope, self.dim))
+        return rotary_angles(self.graph, rope, self.dim)
 
     def window(self, layer: int) -> int | None:
         return None
 
-    def layer(self, x: Value, name: str, angles: Value, window: int | None) -> Value:
+    def layer(self, x: Value, name: str, angles: Value | None, window: int | None) -> Value:
         h = self.norm(x, f"{name}.input_layernorm")
         x = self.attention(h, f"{name}.self_attn", angles, window, plus=x)
         return self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp", plus=x)
 
     def attention(
-        self, x: Value, name: str, angles: Value, window: int | None, plus: Value | None = None
+        self,
+        x: Value,
+        name: str,
+        angles: Value | None,
+        window: int | None,
+        plus: Value | None = None,
     ) -> Value:
         scale, cap = self.scoring()
         qkv = self.qkv(x, name)
-        h = self.graph.attention(qkv, self.heads, self.kv_heads, scale, angles, window, cap)
+        sinks = f"{name}.sinks" if self.has_sinks else None
+        h = self.graph.attention(
+            qkv, self.heads, self.kv_heads, scale, angles, window, cap, sinks=sinks
+        )
         return self.linear(h, {f"{name}.o_proj": x.width}, plus)
 
     def qkv(self, x: Value, name: str) -> Value:
@@ -85,7 +112,7 @@ class Llama:
         return str(self.config.hidden_act)
 
     def head(self, x: Value, table: Weights) -> Value:
-        return self.graph.head(x, table, self.config.tie_word_embeddings)
+        return self.graph.head(x, table, self.tied)
 
     def norm(self, x: Value, name: str) -> Value:
         return self.graph.rms_norm(x, name, self.config.rms_norm_eps, self.norm_offset)
@@ -107,14 +134,3 @@ class Alternating(Llama):
         if kind not in ("full_attention", "sliding_attention"):
             raise self.graph.unsupported("a layer's type", kind)
         return self.config.sliding_window if kind == "sliding_attention" else None
-
-
-class Mistral(Alternating):
-    def window(self, layer: int) -> int | None:
-        if self.config.model_type == "ministral":  # As transformers reads one with layer_types.
-            return super().window(layer)
-        window: int | None = self.config.sliding_window
-        return window
-
-    def has_bias(self, name: str) -> bool:
-        return False

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from foredraft.hub.checkpoint import Checkpoint
-from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Value, Weights
+from foredraft.runtimes.native.graph import EncoderDecoder, Graph, Value
+from foredraft.runtimes.native.weights import Weights
 
 _CONTEXT = 2048  # Positions are relative, so this only bounds an output that would not end.
 _MAX_DISTANCE = 1 << 16
@@ -21,7 +22,7 @@ def describe(checkpoint: Checkpoint) -> EncoderDecoder:
         raise decoder.unsupported("relative_attention_max_distance", max_distance)
 
     def embedding(g: Graph, side: str) -> Weights:
-        name = g.first_of("shared.weight", f"{side}.embed_tokens.weight") or "shared.weight"
+        name = g.tensors.first_of("shared.weight", f"{side}.embed_tokens.weight") or "shared.weight"
         return g.embedding(name, c.vocab_size, c.d_model, tied=True)
 
     def stack(g: Graph, side: str, layers: int) -> Value:
