@@ -1,12 +1,11 @@
 """A whole pass of n tokens against this machine's limits, measured interleaved.
 
 The roofline is the greater of bytes / bandwidth and arithmetic / peak. Bytes are the weights and
-the KV cache that the pass must read.
+the KV cache that the pass must read. In a mixture of experts, only one token's experts count.
 """
 
 import argparse
 import json
-import math
 import statistics
 import time
 from collections import defaultdict
@@ -16,7 +15,11 @@ from foredraft.core.contracts import PREFILL_CHUNK, Segment, chain
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.machine import usable_cores
 from foredraft.hub.registry import open_checkpoint
+from foredraft.runtimes.dtypes import stored_dtype
+from foredraft.runtimes.native.architectures import describe
+from foredraft.runtimes.native.graph import Graph
 from foredraft.runtimes.native.loader import WEIGHT_FORMATS, NativeLoader
+from foredraft.runtimes.native.model import NativeModel
 
 # The bandwidth is that of the best of these: streams a thread, and bytes of prefetch.
 READ_PATTERNS = [(1, 4096), (2, 1024), (2, 4096), (4, 0)]
@@ -35,13 +38,17 @@ def main() -> None:
     runtime = _native.Runtime(args.kernels, usable_cores())
     checkpoint = open_checkpoint(args.model)
     model = NativeLoader(checkpoint, args.weights).load(runtime)
+    graph = describe(checkpoint)
+    if not isinstance(model, NativeModel) or not isinstance(graph, Graph):
+        raise SystemExit("Give a decoder-only model without LongRoPE.")
     cache = model.open()
     while count := min(PREFILL_CHUNK, args.context - cache.length):
         model.forward([chain(cache, range(count), 0)])
         cache.commit(range(count))
     size = model.weight_bytes + cache.slots.page_bytes * args.context / _native.PAGE_SLOTS
-    parameters = sum(math.prod(t.shape) for t in checkpoint.tensors.values() if len(t.shape) == 2)
-    arithmetic = _native.Format["f32" if args.weights == "stored" else args.weights]
+    parameters = sum(each.outputs * each.inputs * each.share for each in graph.weights)
+    held = stored_dtype(checkpoint).lower() if args.weights == "stored" else args.weights
+    arithmetic = _native.Format[held]
     limits = _native.Roofline(runtime, max(model.weight_bytes, 1 << 30))
 
     samples: dict[object, list[float]] = defaultdict(list)
