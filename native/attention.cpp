@@ -50,7 +50,7 @@ struct Attention {
   Scoring scoring;
   Mask mask;
   int window, cross_kv_layer;
-  std::vector<float> bias;  // [head][2 * reach + 1]
+  std::vector<float> bias;        // [head][2 * reach + 1]
   std::vector<float> sinks = {};  // [head]
 
   int slots(const Operands& operands, const Task& task) const {
@@ -89,7 +89,7 @@ struct Attention {
                     causal ? static_cast<int>(at.branch.size()) : 0,
                     at.position,
                     bias.empty() ? nullptr : &bias[head * (2 * scoring.reach + 1) + scoring.reach],
- sinks.empty() ? -INFINITY : sinks[head]};
+                    sinks.empty() ? -INFINITY : sinks[head]};
     }
     const Cache& cache = *task.span->cache;
     const Head head = mask == Mask::cross ? cache.cross_kv()->head(cross_kv_layer, task.kv_head)
@@ -156,10 +156,11 @@ Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, 
   require(sinks.empty() || sinks.size() == size_t(heads), "there must be a sink for each head");
   const Scoring scoring{scale, cap, rotated, static_cast<int>(bias.size()) / heads / 2};
   const Mask mask = causal ? Mask::causal : Mask::segment;
-  Operation operation{{(heads + 2 * kv_heads) * dim},
-                      heads * dim,
-                      Attention{heads, kv_heads, dim, scoring, mask, window, 0, std::move(bias), std::move(sinks)},
-                      true};
+  Operation operation{
+      {(heads + 2 * kv_heads) * dim},
+      heads * dim,
+      Attention{heads, kv_heads, dim, scoring, mask, window, 0, std::move(bias), std::move(sinks)},
+      true};
   if (rotated) operation.input_widths.push_back(rotated);
   operation.layer = {kv_heads, dim};
   operation.transient = !causal;

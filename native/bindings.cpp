@@ -183,7 +183,8 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<Matrix>, std::vector<float>>());
   nb::class_<Routing>(m, "Routing").def(nb::init<int, int, bool>());
   nb::class_<Gating>(m, "Gating")
-      .def(nb::init<Activation, float, float>(), nb::arg(), nb::arg("slope") = 0.0f, nb::arg("limit") = 0.0f);
+      .def(nb::init<Activation, float, float>(), nb::arg(), nb::arg("slope") = 0.0f,
+           nb::arg("limit") = 0.0f);
   nb::class_<Operation>(m, "Operation").def_ro("width", &Operation::width);
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Runtime>, int>())
@@ -217,7 +218,8 @@ NB_MODULE(_native, m) {
   m.def("normalize", &normalize);
   m.def("linear", &linear);
   m.def("activate", &activate);
-  m.def("normalize_heads", &normalize_heads, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0);
+  m.def("normalize_heads", &normalize_heads, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+        nb::arg("first") = 0);
   m.def("scale", &scale);
   m.def("scale_by_position", &scale_by_position);
   m.def("mix_experts", &mix_experts);

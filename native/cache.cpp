@@ -34,7 +34,8 @@ void copy_slot(const Head& head, int from, int to) {
 
 Cache::Cache(std::shared_ptr<Runtime> runtime, Format format, std::vector<LayerShape> layers)
     : runtime_(std::move(runtime)), format_(format), layers_(std::move(layers)), offsets_{0} {
-  require(format == Format::f32 || format == Format::f16 || format == Format::int8, "a KV cache holds f32, f16 or int8");
+  require(format == Format::f32 || format == Format::f16 || format == Format::int8,
+          "a KV cache holds f32, f16 or int8");
   for (const auto& layer : layers_) {
     offsets_.push_back(offsets_.back() + layer.heads * head_bytes(layer.dim));
   }
@@ -104,7 +105,9 @@ void Cache::gather(int first, const std::vector<int>& sources) {
   }
   const int count = static_cast<int>(sources.size());
   if (count == 0 || sources.back() == first + count - 1) return;
-  const auto copy = format_ == Format::f32 ? copy_slot<float> : format_ == Format::f16 ? copy_slot<uint16_t> : copy_slot<int8_t>;
+  const auto copy = format_ == Format::f32   ? copy_slot<float>
+                    : format_ == Format::f16 ? copy_slot<uint16_t>
+                                             : copy_slot<int8_t>;
   runtime_->pool.run(static_cast<int>(layers_.size()), [&](int layer, int) {
     for (int index = 0; index < layers_[layer].heads; ++index) {
       for (int i = 0; i < count; ++i) {

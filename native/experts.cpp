@@ -13,16 +13,21 @@ constexpr int kPairRows = 2 * kLanes;
 
 // The best experts for one token, best first. The lower number wins a tie.
 void route(const float* logits, Routing routing, int* experts, float* weights) {
-  const auto key = [&](int expert) { return std::isnan(logits[expert]) ? INFINITY : logits[expert]; };
+  const auto key = [&](int expert) {
+    return std::isnan(logits[expert]) ? INFINITY : logits[expert];
+  };
   for (int expert = 0, held = 0; expert < routing.experts; ++expert) {
     if (held == routing.chosen && key(expert) <= key(experts[held - 1])) continue;
     held = std::min(held + 1, routing.chosen);
     int rank = held - 1;
-    for (; rank > 0 && key(expert) > key(experts[rank - 1]); --rank) experts[rank] = experts[rank - 1];
+    for (; rank > 0 && key(expert) > key(experts[rank - 1]); --rank)
+      experts[rank] = experts[rank - 1];
     experts[rank] = expert;
   }
   // In double precision, so that the last bit of a library's exp does not reach the result.
-  const auto odds = [&](int expert) { return std::exp(double(logits[expert]) - logits[experts[0]]); };
+  const auto odds = [&](int expert) {
+    return std::exp(double(logits[expert]) - logits[experts[0]]);
+  };
   double total = 0;
   for (int i = 0; i < (routing.renormalize ? routing.chosen : routing.experts); ++i) {
     total += odds(routing.renormalize ? experts[i] : i);
@@ -176,7 +181,8 @@ struct Experts {
                          char* own) {
     const Matrix& matrix = stage.matrix();
     const size_t bytes = matrix.prepared_bytes(1);
-    for_each_token(pool, x, [&](int token, int) { matrix.prepare(x[token], 0, 1, own + token * bytes); });
+    for_each_token(pool, x,
+                   [&](int token, int) { matrix.prepare(x[token], 0, 1, own + token * bytes); });
     for_each_token(pool, stage.out, [&](int index, int) {
       const Plan::Row& row = plan.rows[index];
       matrix.copy_prepared(own + row.token * bytes, index - row.band.first, row.band.count,
@@ -208,6 +214,7 @@ Operation mix_experts(ExpertLayer gate, ExpertLayer up, ExpertLayer down, Routin
                       Gating gating, bool residual) {
   require(routing.chosen > 0 && routing.chosen <= std::min(routing.experts, 64),
           "a token must choose between 1 and 64 of the experts");
+  require(gate.matrix && up.matrix && down.matrix, "the experts need three matrices");
   const Matrix& first = *gate.matrix;
   const int width = first.inputs(), inner = down.matrix->inputs();
   check(gate, first.runtime(), routing.experts, inner, width);

@@ -130,14 +130,15 @@ Operation activate(Activation kind, int width, bool gated) {
 Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon, int first) {
   const int covered = width_of(weight);
   check_width(width);
-  require(dim > 0 && covered % dim == 0 && first >= 0 && first <= width - covered, "the weight must cover whole heads");
+  require(dim > 0 && covered % dim == 0 && first >= 0 && first <= width - covered,
+          "the weight must cover whole heads");
   return {{width}, width, [=](const Operands& operands) {
             for_each_token(operands, [&](int token, int) {
               const float* x = operands.in[0][token];
               std::copy_n(x, first, operands.out[token]);
               for (int i = 0; i < covered; i += dim) {
-                operands.runtime.kernels.normalize(x + first + i, dim, false, epsilon, &weight[i], nullptr,
-                                                   operands.out[token] + first + i);
+                operands.runtime.kernels.normalize(x + first + i, dim, false, epsilon, &weight[i],
+                                                   nullptr, operands.out[token] + first + i);
               }
               std::copy(x + first + covered, x + width, operands.out[token] + first + covered);
             });

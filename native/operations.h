@@ -71,7 +71,8 @@ Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool r
 // When `gated`, the activated first half of the input multiplies its second half.
 Operation activate(Activation kind, int width, bool gated);
 // RMS norm of each head that the weight covers, from column `first` on. The others pass through.
-Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon, int first = 0);
+Operation normalize_heads(std::vector<float> weight, int dim, int width, float epsilon,
+                          int first = 0);
 Operation scale(int width, float factor);
 // Multiplies the leading `columns` by 1 + slope * ln(1 + floor(position / period)).
 Operation scale_by_position(int width, int columns, float slope, int period);
@@ -86,7 +87,8 @@ Operation soft_cap(int width, float cap);
 // terms for the scores: by the key's position less the query's, clamped at both ends. `sinks` is
 // empty, or has for each head one more logit for its softmax.
 Operation attention(int heads, int kv_heads, int dim, float scale, int rotated, int window = 0,
-                    float cap = 0, bool causal = true, std::vector<float> bias = {}, std::vector<float> sinks = {});
+                    float cap = 0, bool causal = true, std::vector<float> bias = {},
+                    std::vector<float> sinks = {});
 // Writes keys and values, given side by side, for a decoder to attend to. Its own value is unused.
 Operation write_cross_kv(int heads, int dim);
 // Attention of queries over one layer of their cache's cross-attention KV.

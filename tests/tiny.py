@@ -33,6 +33,51 @@ CONFIGS |= {
     "gemma2": {**_GEMMA2, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA2,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [9.0] * 6,
+}
+_EXPERTS = {**_LLAMA, "num_local_experts": 6, "num_experts_per_tok": 2}
+_MULTIPLIERS = {
+    **{"embedding_multiplier": 12.0, "residual_multiplier": 0.22},
+    **{"attention_multiplier": 0.1, "logits_scaling": 6.0},
+}
+CONFIGS |= {
+    "smollm3": {**_LLAMA, "num_hidden_layers": 4},  # Every fourth layer has no RoPE.
+    "granite": _LLAMA | _MULTIPLIERS,
+    "granitemoe": _EXPERTS | _MULTIPLIERS,
+    "granitemoeshared": {**_EXPERTS, **_MULTIPLIERS, "shared_intermediate_size": 40},
+    "ministral": {**_LLAMA, **_WINDOWED, "head_dim": 16},
+    "ministral3": {
+        **_LLAMA,
+        "head_dim": 16,
+        "rope_parameters": {
+            **YARN,
+            "llama_4_scaling_beta": 0.1,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
+    "mixtral": _EXPERTS,
+    "olmo2": _LLAMA,
+    "olmo3": _LLAMA | _WINDOWED,
+    "qwen3_moe": {
+        **{**_LLAMA, "head_dim": 16, "moe_intermediate_size": 40},
+        **{"num_experts": 6, "num_experts_per_tok": 2, "norm_topk_prob": True},
+    },
+    "gpt_oss": {
+        **{**_EXPERTS, **_WINDOWED, "head_dim": 16, "hidden_size": 64, "intermediate_size": 96},
+        "rope_parameters": {**YARN, "truncate": False},
+    },
+}
 _BART = {
     "d_model": 48,
     "init_std": 0.2,
@@ -91,8 +136,8 @@ def save(folder, kind="llama", *, seed=0, dtype=torch.float32, chat=False, shard
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = HEADS.get(kind, transformers.AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith("_proj_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
         if kind == "bart":
             model.final_logits_bias.normal_(0, 0.2)

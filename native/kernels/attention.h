@@ -170,10 +170,10 @@ float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
   const float peak = largest(peaks[0]);
   const float sink = exponential(splat(query.sink - peak * scale))[0];
   return sink + sum_over(length, [&](int i) {
-    const F32 weights = exponential((load(scores + i) - peak) * scale);
-    store(scores + i, weights);
-    return weights;
-  });
+           const F32 weights = exponential((load(scores + i) - peak) * scale);
+           store(scores + i, weights);
+           return weights;
+         });
 }
 
 // Pages are the outer loop, so all the queries of a tree share one read of the cache.

@@ -106,7 +106,7 @@ struct Query {
   int branch_length;
   int position;
   const float* bias;  // For a key at the same position, amid those for the others. Or null.
-  float sink;  // One more logit in the softmax, which has no value. Or minus infinity.
+  float sink;         // One more logit in the softmax, which has no value. Or minus infinity.
 };
 
 namespace {

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from gguf_files import random_llama, write
 
 from foredraft import LLM
 
@@ -50,6 +51,12 @@ def test_a_native_model_needs_no_torch(native, llm):
     assert imported == [False] * 3
     assert "It will run on torch" not in err
     assert json.loads(out)["token_ids"] == llm.generate("Hello", max_tokens=6).token_ids
+
+
+def test_a_gguf_file_needs_no_torch_and_no_other_file(tmp_path):
+    file = write(tmp_path / "sha256-0f", *random_llama(experts=3, kinds=["q8_0"]))
+    (out,), imported, _ = in_one_process(file, GENERATE)
+    assert (len(json.loads(out)["token_ids"]), imported) == (6, [False])
 
 
 def test_the_audits_statistics_need_no_torch(native):

@@ -4,6 +4,7 @@ from fakes import roofline
 
 from foredraft.control.cost import CostCurve
 from foredraft.control.tuning import Tuning
+from foredraft.core.contracts import ExpertReads
 
 SIZES = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
 
@@ -30,6 +31,18 @@ def test_one_pass_sets_the_scale():
     curve = fitted(CostCurve(Tuning()), lambda tokens: 0.003, [1], passes=1)
     assert curve.seconds(1) == pytest.approx(0.003, rel=0.1)
     assert curve.seconds(1) < curve.seconds(4) < 4 * curve.seconds(1)
+
+
+def test_more_tokens_read_more_experts_before_any_such_pass_is_timed():
+    experts = ExpertReads(share=0.8, chosen=0.125)
+    assert experts.relative_bytes(np.array([1.0, 2.0, 1e3])) == pytest.approx([1, 1.7, 6.6])
+
+    def cost(tokens):
+        return 0.01 * experts.relative_bytes(np.array(tokens**0.9)).item()
+
+    dense, sparse = (fitted(CostCurve(Tuning(), each), cost, [1], 5) for each in (None, experts))
+    assert dense.seconds(3) < 0.8 * cost(3) < sparse.seconds(3) < 1.2 * cost(3)
+    assert error(fitted(sparse, cost), cost) < 0.1
 
 
 def test_a_machine_that_slows_is_followed_at_every_size_from_passes_of_one():

@@ -89,3 +89,13 @@ def test_too_little_memory_says_how_much_is_needed_and_the_cure(monkeypatch):
     require_memory(500_000_000, "The model", "Free some.")
     with pytest.raises(ModelError, match=r"^The model needs 3\.42 GB .* 500\.0 MB .* Free some\.$"):
         require_memory(3_420_000_000, "The model", "Free some.")
+
+
+def test_the_refusal_can_be_overridden_for_what_the_user_asked_for(monkeypatch):
+    monkeypatch.setattr("foredraft.core.machine.free_memory", lambda: GB)
+    with pytest.raises(ModelError, match="set FOREDRAFT_SKIP_MEMORY_CHECK=1"):
+        require_memory(2 * GB, "The model", "Free some.")
+    monkeypatch.setenv("FOREDRAFT_SKIP_MEMORY_CHECK", "1")
+    require_memory(2 * GB, "The model", "Free some.")
+    with pytest.raises(ModelError, match=r"Free some\.$"):
+        require_memory(2 * GB, "A draft that auto found", "Free some.", asked_for=False)

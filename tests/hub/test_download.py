@@ -11,13 +11,14 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
+from gguf_files import random_llama, write
 
-NAME, COMMIT, TOKEN = "maker/model", "c" * 40, "hf_made_up"
+NAME, TOKEN = "maker/model", "hf_made_up"
 FETCH = """
-import json, sys
+import json, os, sys
 if "torch" not in sys.argv[-1]:
     sys.modules["torch"] = None
 from foredraft.core.errors import ModelError
@@ -25,9 +26,11 @@ from foredraft.hub.registry import open_checkpoint
 from foredraft.runtimes.native.architectures import describe
 
 try:
-    checkpoint = open_checkpoint(sys.argv[1])
+    checkpoint = open_checkpoint(sys.argv[1], revision=os.environ.get("REVISION"))
     if sys.argv[2:] == ["describe"]:
         describe(checkpoint)
+    elif sys.argv[2:] == ["layers"]:
+        print(checkpoint.config.num_hidden_layers, len(checkpoint.tensors), end=" ")
     elif sys.argv[2:] == ["templates"]:
         tools = [{"type": "function", "function": {"name": "f"}}]
         print(checkpoint.tokenizer.render([{"role": "user", "content": ""}], tools), end=" ")
@@ -72,6 +75,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.files, self.access, self.paths = home, {}, "public", []
+        self.commit, self.tags = "c" * 40, {}  # Each tag has a commit and its files.
         self.downloads, self.running = [], threading.Event()
         self.running.set()
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
@@ -88,20 +92,26 @@ class Hub(ThreadingHTTPServer):
         self.paths.append(path)
         if NAME not in path or (self.access == "private" and not authorized):
             return 401, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
-        digests = {name: hashlib.sha1(body).hexdigest() for name, body in self.files.items()}
+        asked, name = re.search(r"(?:/(?:tree|revision|resolve)/([^/]+)/?(.*))?$", path).groups()
+        known = {"main": (self.commit, self.files), **self.tags}
+        known |= {commit: (commit, files) for commit, files in known.values()}
+        if (asked or "main") not in known:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, {"error": "Invalid rev id"}
+        commit, files = known[asked or "main"]
+        digests = {name: hashlib.sha1(body).hexdigest() for name, body in files.items()}
         if "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(body), "oid": digests[name]}
-                for name, body in self.files.items()
+                for name, body in files.items()
             ]
             return 200, {}, listing
         if path.startswith("/api/"):
-            return 200, {}, {"id": NAME, "sha": COMMIT}
+            return 200, {}, {"id": NAME, "sha": commit}
         if self.access == "gated" and not authorized:
             return 401, {"X-Error-Code": "GatedRepo"}, {"error": "Access is restricted"}
-        if (name := re.split(f"{COMMIT}/|main/", path)[-1]) not in self.files:
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{digests[name]}"'}, self.files[name]
+        if (name := unquote(name)) not in files:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
+        return 200, {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'}, files[name]
 
     def fetch(self, *arguments, **variables):
         inherited = {
@@ -217,6 +227,39 @@ def test_further_chat_templates_are_fetched(hub):
     assert hub.fetch(NAME, "templates") == "two fetched"
     next(hub.home.glob("**/tool_use.jinja")).unlink()  # As the first release left its downloads.
     assert hub.fetch(NAME, "templates", HF_HUB_OFFLINE="1") == "one fetched"
+
+
+def test_a_revision_gives_its_own_config_and_weights(hub, checkpoint):
+    hub.tags["v1"], hub.commit = (hub.commit, hub.files), "d" * 40
+    hub.publish(checkpoint(num_hidden_layers=1))
+    assert hub.fetch(NAME, "layers", REVISION="v1") == "2 21 fetched"
+    assert hub.fetch(NAME, "layers") == "1 12 fetched"
+    assert hub.fetch(NAME, "layers", REVISION="v1", HF_HUB_OFFLINE="1") == "2 21 fetched"
+    assert "has no revision 'v9'. Give one of its branches" in hub.fetch(REVISION="v9")
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path_factory):
+    write((folder := tmp_path_factory.mktemp("gguf")) / "m-Q4_K_M.gguf", *random_llama(), 6)
+    hub.files = {f"big/{file.name}": file.read_bytes() for file in folder.iterdir()}
+    hub.files |= dict.fromkeys(["m-Q4_K_S.gguf", "m.q8_0.gguf", "mmproj-Q4_K_M.gguf"], b"other")
+    return hub
+
+
+def test_a_quantization_fetches_only_its_own_files_and_then_needs_no_hub(gguf_hub):
+    assert gguf_hub.fetch(f"{NAME}:q4_k_m", "layers") == "1 11 fetched"
+    fetched = [path[-26:] for path in gguf_hub.downloads if "/resolve/" in path]
+    assert fetched == [f"Q4_K_M-0000{shard}-of-00002.gguf" for shard in (1, 2)]
+    gguf_hub.stop()
+    assert gguf_hub.fetch(f"{NAME}:Q4_K_M") == "fetched"
+
+
+@pytest.mark.parametrize(("end", "cause"), [(":Q5_K", "no quantization 'Q5_K'"), ("", "no config")])
+def test_a_repository_lists_the_quantizations_that_it_has(gguf_hub, end, cause):
+    message = gguf_hub.fetch(NAME + end)
+    assert cause in message
+    assert message.endswith("any of: Q4_K_M, Q4_K_S, Q8_0.")
+    assert not gguf_hub.was_asked_for(".gguf")
 
 
 @pytest.mark.parametrize("role", ["target", "quantized", "draft", "torch"])

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <string>
 
+#include "experts.h"
 #include "program.h"
 
 namespace {
@@ -21,6 +22,7 @@ using Ints = std::vector<int>;
 // longer than a page of the KV cache and a band.
 constexpr int kVocabulary = 101, kWidth = 70, kInner = 600, kLength = 70;
 constexpr int kHeads = 4, kKvHeads = 2, kDim = 18;
+constexpr int kExperts = 3, kExpertWidth = 40;
 
 Format format_named(const std::string& name) {
   int index = 0;
@@ -77,17 +79,20 @@ class Model {
     for (Activation kind : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
       const bool llama = kind == Activation::silu;
       int h = dense({norm(x, !llama)}, (kHeads + 2 * kKvHeads) * dim, width_);
-      h = program_.add(attention(kHeads, kKvHeads, dim, 0.25f, llama ? dim : 0, llama ? 0 : 40,
-                                 kind == Activation::gelu ? 2 : 0),
-                       llama ? Ints{h, angles} : Ints{h});
+      h = program_.add(
+          attention(kHeads, kKvHeads, dim, 0.25f, llama ? dim : 0, llama ? 0 : 40,
+                    kind == Activation::gelu ? 2 : 0, true, {}, random_.floats(llama ? kHeads : 0)),
+          llama ? Ints{h, angles} : Ints{h});
       x = dense({h, x}, width_, kHeads * dim);
       h = dense({norm(x, !llama)}, llama ? 2 * inner : inner, width_);
       x = dense({program_.add(activate(kind, inner, llama), {h}), x}, width_, inner);
     }
+    x = experts(x);
     program_.add(linear(table, {}, false), {norm(x, false)});
   }
 
   std::shared_ptr<Cache> open() {
+    if (format_ == Format::int8) return program_.new_cache(Format::int8);
     return program_.new_cache(is_quantized(format_) ? Format::f16 : Format::f32);
   }
 
@@ -102,12 +107,26 @@ class Model {
     return round_up(inputs, std::max(traits_of(format_).stored.inputs, 1));
   }
 
-  // Random 16-bit words. Read as f16 they are small, so they serve as any block's scales too.
+  // Random bytes, but for those that hold the exponent of a block's scale, which are made small.
   void fill_blocks(Matrix& matrix) {
-    std::vector<uint16_t> words(
-        matrix.outputs() * Matrix::stored_row_bytes(format_, matrix.inputs()) / 2 + 1);
-    for (uint16_t& word : words) word = (random_.bits() & 0x8fff) | 0x1000;
-    matrix.fill(0, matrix.outputs(), format_, reinterpret_cast<const char*>(words.data()));
+    const FormatTraits& traits = traits_of(format_);
+    const std::string name = traits.name;
+    const int size = traits.stored.bytes;
+    std::vector<uint8_t> bytes(matrix.outputs() *
+                               Matrix::stored_row_bytes(format_, matrix.inputs()));
+    for (uint8_t& byte : bytes) byte = random_.bits();
+    for (uint8_t* block = bytes.data(); block < bytes.data() + bytes.size(); block += size) {
+      if (name == "mxfp4") {
+        block[0] = 119 + block[0] % 3;
+        continue;
+      }
+      // Every other type has its 16-bit scales in its first or last four bytes.
+      const int exponent = traits.stored.inputs > 32            ? 0
+                           : name == "q8_0" || name == "iq4_nl" ? 0x10
+                                                                : 0x18;
+      for (int at : {1, 3, size - 3, size - 1}) block[at] = (block[at] & 0x83) | exponent;
+    }
+    matrix.fill(0, matrix.outputs(), format_, reinterpret_cast<const char*>(bytes.data()));
   }
 
   std::shared_ptr<Matrix> matrix(int outputs, int inputs) {
@@ -133,6 +152,22 @@ class Model {
   int dense(const Ints& values, int outputs, int inputs) {
     const Floats bias = random_.floats(outputs);
     return program_.add(linear(matrix(outputs, inputs), bias, values.size() == 2), values);
+  }
+
+  // Every expert is chosen, so that a last bit cannot change the choice between kernel sets.
+  int experts(int x) {
+    const int inner = whole_blocks(kExpertWidth), h = norm(x, false);
+    const auto layer = [&](int outputs, int inputs) {
+      const int rows = kExperts * round_up(outputs, 2 * kLanes);
+      const Floats bias = random_.floats(rows);
+      return ExpertLayer{matrix(rows, inputs), bias};
+    };
+    const ExpertLayer gate = layer(inner, width_), up = layer(inner, width_),
+                      down = layer(width_, inner);
+    const int logits = dense({h}, kExperts, width_);
+    return program_.add(
+        mix_experts(gate, up, down, {kExperts, kExperts, true}, {Activation::silu, 1.7f, 7}, true),
+        {h, logits, x});
   }
 
   int norm(int x, bool centre) {

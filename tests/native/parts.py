@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from native.blocks import dequantize, quantize
 
 from foredraft import _native
 from foredraft._native import Activation, Format
@@ -14,10 +15,13 @@ from foredraft._native import Activation, Format
 KERNELS = _native.available_kernels()
 VECTOR_KERNELS = [name for name in KERNELS if name != "portable"]
 QUANTIZED_AT_LOAD = (Format.int8, Format.int4)
-QUANTIZED = (*QUANTIZED_AT_LOAD, Format.q4_1)
+BLOCK_FORMATS = [format for format in Format if format.stored_block > 1]
+QUANTIZED = (*QUANTIZED_AT_LOAD, *BLOCK_FORMATS)
+CACHE_FORMATS = (Format.f32, Format.f16, Format.int8)
 
 every_kernel_set = pytest.mark.parametrize("kernels", KERNELS)
 every_format = pytest.mark.parametrize("format", list(Format), ids=lambda format: format.name)
+every_block_format = pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda each: each.name)
 
 
 @cache
@@ -34,29 +38,11 @@ def whole_blocks(format, inputs):
     return inputs + -inputs % max(format.stored_block, 1)
 
 
-def quantize_q4_1(values):
-    """GGUF's Q4_1, as [rows, bytes]."""
-    blocks = values.reshape(len(values), -1, 32)
-    low = blocks.min(2, keepdims=True)
-    scale = (blocks.max(2, keepdims=True) - low) / 15
-    levels = np.rint((blocks - low) / np.where(scale, scale, 1)).astype(np.uint8)
-    halves = [each.astype(np.float16).view(np.uint8) for each in (scale, low)]
-    packed = levels[..., :16] | levels[..., 16:] << 4
-    return np.concatenate([*halves, packed], 2).reshape(len(values), -1)
-
-
-def dequantize_q4_1(rows):
-    blocks = rows.reshape(len(rows), -1, 20)
-    scale, low = np.split(blocks[..., :4].copy().view(np.float16).astype(np.float32), 2, 2)
-    levels = np.concatenate([blocks[..., 4:] & 15, blocks[..., 4:] >> 4], 2)
-    return (scale * levels + low).reshape(len(rows), -1)
-
-
 def stored(values, format):
     """The values as a checkpoint's bytes, and the values that those bytes hold."""
-    if format == Format.q4_1:
-        rows = quantize_q4_1(values)
-        return rows, dequantize_q4_1(rows).astype(float)
+    if format in BLOCK_FORMATS:
+        rows = quantize(values, format.name)
+        return rows, dequantize(rows, format.name).astype(float)
     if format == Format.bf16:
         bits = (values.view(np.uint32) >> 16).astype(np.uint16)
         return bits.view(np.uint8), (bits.astype(np.uint32) << 16).view(np.float32).astype(float)
@@ -92,7 +78,9 @@ def softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def attend(qkv, heads, kv_heads, scale, angles=None, kv_dtype=float, causal=True, bias=None):
+def attend(
+    qkv, heads, kv_heads, scale, angles=None, kv_dtype=float, causal=True, bias=None, sinks=-np.inf
+):
     """`kv_dtype` is the type of the KV cache, and `bias` is [head, relative position]."""
     rows = len(qkv)
     x = qkv.astype(float).reshape(rows, heads + 2 * kv_heads, -1)
@@ -108,7 +96,9 @@ def attend(qkv, heads, kv_heads, scale, angles=None, kv_dtype=float, causal=True
         scores += bias[
             :, reach + np.clip(np.arange(rows) - np.arange(rows)[:, None], -reach, reach)
         ]
-    weights = softmax(np.where(np.tri(rows, dtype=bool) | (not causal), scores * scale, -np.inf))
+    scores = np.where(np.tri(rows, dtype=bool) | (not causal), scores * scale, -np.inf)
+    sink = np.broadcast_to(np.reshape(sinks, (-1, 1, 1)), (heads, rows, 1))
+    weights = softmax(np.concatenate([scores, sink], 2))[..., :-1]
     return np.einsum("hqk,khd->qhd", weights, values).reshape(rows, -1)
 
 

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from native.blocks import SCALES, dequantize
 from native.parts import (
+    BLOCK_FORMATS,
     KERNELS,
     QUANTIZED_AT_LOAD,
     VECTOR_KERNELS,
-    dequantize_q4_1,
     error,
+    every_block_format,
     every_format,
     every_kernel_set,
     matrix,
@@ -21,9 +23,9 @@ from foredraft import _native
 from foredraft._native import Format
 
 # Rounding normal values to 255 or 16 levels a block leaves about 0.6% or 9%. The weights of
-# q4_1 are exact, so only its inputs are rounded.
+# GGUF's types are exact, so only their inputs are rounded.
 TOLERANCE = dict.fromkeys(Format, 2e-6) | {Format.int8: 0.015, Format.int4: 0.12}
-TOLERANCE[Format.q4_1] = 0.01
+TOLERANCE |= dict.fromkeys(BLOCK_FORMATS, 0.01)
 SHAPES = [(16, 64), (17, 1), (31, 63), (33, 65), (50, 129), (100, 200), (37, 1101)]
 
 
@@ -54,7 +56,9 @@ def test_token_has_the_same_bits_in_a_pass_of_any_size(kernels, format):
     x = rows_for(format, 140, 1100)
     alone = np.vstack([run(runtime(kernels), operation, row[None]) for row in x])
     assert error(alone, x @ exact.T) < TOLERANCE[format]
-    for rows in range(1, 141):
+    # The block formats share the code that divides a pass, so one of them tries every size.
+    few = format in BLOCK_FORMATS and format != Format.q4_1
+    for rows in [*range(1, 14), 133] if few else range(1, 141):
         assert same_bits(run(runtime(kernels), operation, x[:rows]), alone[:rows]), rows
 
 
@@ -144,23 +148,43 @@ def test_every_float16_value_is_widened_exactly(kernels):
     np.testing.assert_array_equal(found, halves.astype(np.float32))
 
 
+def holding(kernels, format, rows):
+    with np.errstate(invalid="ignore", over="ignore"):  # Some scales are not finite.
+        exact = dequantize(rows, format.name)
+    made = _native.Matrix(runtime(kernels), format, *exact.shape, [])
+    made.fill(0, format, rows)
+    return made, exact
+
+
 @every_kernel_set
-def test_any_q4_1_block_is_dequantized_exactly(kernels):
-    rows = np.random.default_rng(0).integers(256, size=(37, 5 * 20), dtype=np.uint8)
-    with np.errstate(invalid="ignore"):  # Some scales are not finite.
-        expected = dequantize_q4_1(rows)
-    table = _native.Matrix(runtime(kernels), Format.q4_1, *expected.shape, [])
-    table.fill(0, Format.q4_1, rows)
+@every_block_format
+def test_any_block_is_dequantized_as_the_gguf_package_does(kernels, format):
+    size = (37, 1024 // format.stored_block * format.stored_block_bytes)
+    rows = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    table, expected = holding(kernels, format, rows)
     found = _native.evaluate(runtime(kernels), _native.embed_tokens(table), range(37), [])
     np.testing.assert_array_equal(found, expected)
-    np.testing.assert_array_equal(_native.widen(Format.q4_1, rows, 160), expected)
+    np.testing.assert_array_equal(_native.widen(format, rows, 1024), expected)
 
 
 @every_kernel_set
-def test_q4_1_sums_do_not_overflow_at_the_extreme_levels(kernels):
-    weights, x = np.full((2, 64), 15, np.float32), np.float32([[1] * 64, [-1] * 64])
-    weights[:, ::32] = 0
-    assert error(*product(kernels, Format.q4_1, weights, x)) < 1e-6
+@every_block_format
+def test_sums_of_a_block_do_not_overflow_at_any_level(kernels, format):
+    # A block of one byte repeated has the lowest or highest level throughout, or levels between.
+    size = 256 // format.stored_block * format.stored_block_bytes
+    rows = np.arange(256, dtype=np.uint8)[:, None].repeat(size, 1)
+    blocks = rows.reshape(256, -1, format.stored_block_bytes)
+    halves = SCALES.get(format.name, [0, 2] if format.name.endswith("_1") else [0])
+    for offset in halves:
+        blocks[..., offset : offset + 2] = 0x3C
+    if format == Format.mxfp4:
+        blocks[..., 0], blocks[..., 1] = 127, blocks[..., 2]
+    made, exact = holding(kernels, format, rows)
+    x = np.float32([[1] * 256, [-1] * 256])
+    for tokens in (x, x[:1]):
+        found = run(runtime(kernels), _native.linear(made, [], False), tokens)
+        slack = 1e-5 * np.abs(exact).sum(1).max()
+        np.testing.assert_allclose(found, tokens @ exact.T.astype(float), atol=slack)
 
 
 @every_kernel_set
@@ -174,14 +198,16 @@ def test_rounding_hides_no_input_that_is_not_finite(kernels, format, value):
     assert np.isfinite(found).tolist() == [[False] * 20, [True] * 20]
 
 
-@pytest.mark.parametrize("format", [Format.f32, Format.f16, Format.bf16, Format.q4_1])
+@pytest.mark.parametrize("format", [Format.f32, Format.f16, Format.bf16])
 def test_stored_rows_are_widened_exactly(format):
     rows, exact = stored(rows_for(format, 37, 131), format)
     np.testing.assert_array_equal(_native.widen(format, rows, exact.shape[1]), exact)
 
 
-@pytest.mark.parametrize(
-    ("format", "bits"), [*zip(Format, [32, 16, 16, 8.25, 4.25, 5], strict=True)]
-)
-def test_a_weight_takes_the_bits_of_its_format(format, bits):
-    assert _native.Matrix.bytes_for(format, 2048, 1024) * 8 == 2048 * 1024 * bits
+@every_format
+def test_a_weight_takes_the_bits_of_its_format(format):
+    if format in QUANTIZED_AT_LOAD:
+        size = 2048 * 1024 * {Format.int8: 8.25, Format.int4: 4.25}[format] / 8
+    else:
+        size = 2048 * stored(normal(1, 1024), format)[0].size
+    assert _native.Matrix.bytes_for(format, 2048, 1024) == size

@@ -123,25 +123,41 @@ def test_attention_handles_scores_that_would_overflow_a_plain_softmax(kernels):
     assert error(found, attend(qkv, 1, 1, 1.0)) < 1e-3
 
 
-def through_float16_cache(kernels, qkv, heads, kv_heads, dim):
+def through_cache(kernels, format, qkv, heads, kv_heads, dim):
     program = _native.Program(runtime(kernels), len(qkv))
     rows = program.add(_native.embed_tokens(matrix(runtime(kernels), Format.f32, qkv)[0]), [])
     program.add(_native.attention(heads, kv_heads, dim, 0.25, 0), [rows])
-    return program.forward([chain(program.new_cache(Format.f16), range(len(qkv)))], [])
+    return program.forward([chain(program.new_cache(format), range(len(qkv)))], [])
 
 
 @every_kernel_set
 def test_float16_cache_rounds_keys_and_values_to_nearest(kernels):
     qkv = normal(140, 8 * 18)
-    found = through_float16_cache(kernels, qkv, 4, 2, 18)
+    found = through_cache(kernels, Format.f16, qkv, 4, 2, 18)
     assert error(found, attend(qkv, 4, 2, 0.25, kv_dtype=np.float16)) < 2e-6
 
 
 @every_kernel_set
 def test_float16_cache_saturates_and_keeps_subnormals(kernels):
     qkv = np.float32([[0] * 8 + [1e9, -7e4, 3e-6, 1e-9]])
-    found = through_float16_cache(kernels, qkv, 1, 1, 4)
+    found = through_cache(kernels, Format.f16, qkv, 1, 1, 4)
     np.testing.assert_array_equal(found, np.float16([[65504, -65504, 3e-6, 0]]))
+
+
+@every_kernel_set
+def test_int8_cache_rounds_each_key_and_value_with_its_own_scale(kernels):
+    qkv = normal(140, 8, 18) * np.exp(normal(140, 8, 1) / 2)
+    rounded, scales = qkv.copy(), np.abs(qkv[:, 4:]).max(2, keepdims=True) / 127
+    rounded[:, 4:] = np.rint(qkv[:, 4:] / scales) * scales
+    found = through_cache(kernels, Format.int8, qkv.reshape(140, -1), 4, 2, 18)
+    assert error(found, attend(rounded, 4, 2, 0.25)) < 1e-4
+
+
+@every_kernel_set
+def test_a_sink_takes_its_share_of_the_softmax(kernels):
+    qkv, sinks = normal(70, 8 * 18), [-3.0, 0.0, 4.0, 200.0]
+    found = run(runtime(kernels), _native.attention(4, 2, 18, 0.25, 0, sinks=sinks), qkv)
+    assert error(found, attend(qkv, 4, 2, 0.25, sinks=sinks)) < 2e-6
 
 
 @pytest.mark.parametrize(("width", "k"), [(1, 1), (15, 15), (17, 3), (1000, 1), (50257, 40)])

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from native.parts import (
+    CACHE_FORMATS,
     KERNELS,
     QUANTIZED,
     VECTOR_KERNELS,
@@ -23,8 +24,6 @@ from native.parts import (
 
 from foredraft import _native
 from foredraft._native import Format
-
-CACHE_FORMATS = (Format.f32, Format.f16)
 
 
 @cache
@@ -160,9 +159,12 @@ def test_bypassing_refuses_a_shortcut_that_leads_nowhere():
             program.bypassing([shortcut])
 
 
-def test_float16_cache_is_half_the_size():
-    wide, narrow = (program_for().new_cache(format).page_bytes for format in CACHE_FORMATS)
-    assert wide == 2 * narrow > 0
+def test_narrow_caches_are_smaller_and_close_to_float32():
+    wide, half, byte = (program_for().new_cache(format).page_bytes for format in CACHE_FORMATS)
+    assert wide == 2 * half
+    assert half / 2 < byte < 0.6 * half  # A key or value of 18 has a scale too.
+    exact, *narrow = (prefill(program_for(), text(70), format) for format in CACHE_FORMATS)
+    assert 0 < error(narrow[0], exact) < 1e-3 < error(narrow[1], exact) < 0.02
 
 
 def test_program_keeps_its_runtime_and_weights_alive():

@@ -16,9 +16,9 @@ def text(length, seed=0):
     return np.random.default_rng(seed).integers(256, size=length).tolist()
 
 
-def load(name, weights="stored", threads=2):
+def load(name, weights="stored", threads=2, kv_cache="auto"):
     runtime = _native.Runtime(_native.available_kernels()[0], threads)
-    return NativeLoader(open_checkpoint(str(name)), weights).load(runtime)
+    return NativeLoader(open_checkpoint(str(name)), weights, kv_cache=kv_cache).load(runtime)
 
 
 loaded = cache(load)

@@ -10,6 +10,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
+import gguf_files
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -63,6 +64,17 @@ def test_training_a_cut_draft_raises_its_held_out_acceptance_rate(run, checkpoin
     loaded = HEADS.get(kind, AutoModelForCausalLM).from_pretrained(out)
     ours = LLM(out, draft="none", threads=1).generate("3 times", max_tokens=4).token_ids
     assert loaded.generate(ids, max_new_tokens=4)[0, -4:].tolist() == ours
+
+
+def test_a_gguf_file_teaches_a_draft_that_is_cut_from_it(run, checkpoint, out, tmp_path):
+    file, _ = gguf_files.convert(checkpoint(eos_token_id=None), tmp_path)
+    status, report, _ = run(model=file, draft=None, layers=1, epochs=8, learning_rate=1e-2)
+    assert status == 0
+    assert report["held_out"]["after"]["alpha"] > report["held_out"]["before"]["alpha"]
+    assert (
+        str(out)
+        in LLM(file, draft=out, threads=1).generate("3", max_tokens=9, gamma=2).stats.drafters
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@
 namespace foredraft {
 namespace {
 
-constexpr int kInputBlock = 32;   // Inputs that are rounded with one scale.
+constexpr int kInputBlock = 32;     // Inputs that are rounded with one scale.
 constexpr int kUnpackedBlocks = 8;  // Of those, in a chunk.
 
 // One vector of lanes of a stored block. Offsets are bytes into the block of one row.
@@ -249,8 +249,8 @@ struct Blocks : FormatDefaults {
     return D::kCentre == D::kZero ? minimum : fma(scale, splat(float(D::kCentre)), minimum);
   }
 
-  static NOINLINE void unpack(const char* stored, int blocks, typename S::Unpacked* out,
-                              int column, uintptr_t ahead, size_t step) {
+  static NOINLINE void unpack(const char* stored, int blocks, typename S::Unpacked* out, int column,
+                              uintptr_t ahead, size_t step) {
     for (int first = 0; first < blocks; first += kPerStored, stored += kStoredBytes) {
       NO_UNROLL for (int lane = 0; lane < kLanes; lane += kWidth) {
         const Lanes lanes{stored, lane};

@@ -135,8 +135,7 @@ struct Rotated : FormatDefaults {
       UNROLL for (int i = 0; i < kPerLine; ++i) {
         const F32 level =
             clamp(w[k + i] * unit, kNibbles ? -8.0f : -127.0f, kNibbles ? 7.0f : 127.0f);
-        word |= ((U32)(to_int(level) + kOffset) & 0xffu)
-                << (i % 4 * 8 + i / 4 * 4);
+        word |= ((U32)(to_int(level) + kOffset) & 0xffu) << (i % 4 * 8 + i / 4 * 4);
       }
       store(line, word);
     }

@@ -8,6 +8,7 @@ import torch
 import transformers
 from runtimes.passes import divergence, load, prefill, reference, text
 from safetensors.torch import load_file, save_file
+from tiny import LONGROPE, YARN
 
 from foredraft.core.contracts import chain
 from foredraft.hub.registry import open_checkpoint
@@ -19,18 +20,6 @@ LLAMA3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
-}
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 1e4,
-    "factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
-    "long_factor": [9.0] * 6,
 }
 VARIANTS = [
     ("mistral", {}),
@@ -63,6 +52,21 @@ VARIANTS = [
     ("llama", {"rope_parameters": LLAMA3_ROPE}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 3.0}}),
+    ("smollm3", {}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 20, "rope_parameters": YARN}),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("granitemoe", {}),
+    ("granitemoeshared", {}),
+    ("ministral", {}),
+    ("ministral3", {}),
+    ("mixtral", {}),
+    ("mixtral", {"sliding_window": 20, "num_experts_per_tok": 1}),
+    ("olmo2", {}),
+    ("olmo3", {}),
+    ("olmo3", {"rope_scaling": {**YARN, "attention_factor": 1.2}}),
+    ("qwen3_moe", {}),
+    ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    ("gpt_oss", {}),
     ("gpt2", {"tie_word_embeddings": False}),
     ("gpt2", {"n_embd": 39, "n_head": 3, "n_inner": 77}),
     ("gpt2", {"activation_function": "relu", "layer_norm_epsilon": 0.1}),
@@ -103,9 +107,74 @@ def test_variant_matches_transformers(checkpoint, kind, changes):
     assert_matches_transformers(checkpoint(kind, **changes))
 
 
-def test_long_rope_ends_the_context_where_its_factors_would_change(checkpoint):
-    folder = checkpoint("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=160)
-    assert load(folder).context == 160
+def test_long_rope_gives_each_token_the_logits_of_the_text_up_to_it(checkpoint):
+    folder = checkpoint("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=64)
+    model, tokens = load(folder), text(150)
+    expected = np.vstack([reference(folder, tokens[:64]), reference(folder, tokens)[64:]])
+    assert model.context == 256
+    np.testing.assert_allclose(prefill(model, tokens), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_experts_may_be_stored_in_stacks(checkpoint, tmp_path, kind):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(kind))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in open_checkpoint(str(tmp_path)).tensors
+    assert_matches_transformers(tmp_path)
+
+
+def test_gpt_oss_in_mxfp4_is_close_to_what_transformers_makes_of_it(checkpoint, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source, packed = checkpoint("gpt_oss", num_experts_per_tok=6), {}
+    torch.manual_seed(0)
+    for name, stack in load_file(source / "model.safetensors").items():
+        if name.endswith("_proj"):
+            shape = len(stack), stack.shape[2], stack.shape[1] // 32
+            packed[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            packed[f"{name}_scales"] = torch.randint(121, 124, shape, dtype=torch.uint8)
+
+    def widened(name):
+        pair = packed[f"{name}_blocks"], packed[f"{name}_scales"]
+        return convert_moe_packed_tensors(*pair).float().contiguous()
+
+    def widen(tensors):
+        return {name: widened(name) if name.endswith("_proj") else t for name, t in tensors.items()}
+
+    def pack(tensors):
+        return {name: t for name, t in tensors.items() if not name.endswith("_proj")} | packed
+
+    expected = reference(rewritten(source, tmp_path / "wide", widen), text(50))
+    config = rewritten(source, tmp_path / "packed", pack) / "config.json"
+    method = {"quantization_config": {"quant_method": "mxfp4"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | method))
+    assert 0 < divergence(expected, prefill(load(config.parent), text(50))) < 1e-3
+
+
+@pytest.mark.parametrize(("weights", "bound"), [("int8", 0.002), ("int4", 0.2)])
+def test_experts_that_calibration_does_not_reach_are_quantized_as_well(
+    checkpoint, monkeypatch, weights, bound
+):
+    monkeypatch.setattr("foredraft.runtimes.native.calibration.sample_tokens", lambda _: [1, 1])
+    folder = checkpoint("granitemoe", logits_scaling=1.0)
+    exact, quantized = load(folder), load(folder, weights)
+    assert quantized.weight_bytes < exact.weight_bytes / 2
+    assert 0 < divergence(prefill(exact, text(150)), prefill(quantized, text(150))) < bound
+
+
+@pytest.mark.parametrize("kind", ["mistral", "ministral3"])
+def test_the_language_model_of_mistral_3_matches_transformers(tmp_path, kind):
+    own = {"model_type": kind, "vocab_size": 300, "initializer_range": 0.2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.Mistral3Config(
+        text_config=tiny.CONFIGS[kind] | own,
+        vision_config={**vision, "model_type": "pixtral", "num_attention_heads": 2},
+        tie_word_embeddings=False,
+    )
+    torch.manual_seed(0)
+    (model := transformers.Mistral3ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    expected = model(torch.tensor([text(150)])).logits[0].detach()
+    np.testing.assert_allclose(prefill(load(tmp_path), text(150)), expected, atol=2e-4)
 
 
 def test_a_mistral_with_layer_types_has_a_window_only_on_those_layers(checkpoint, tmp_path):

@@ -3,19 +3,35 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtimes.passes import loaded, prefill, same_bits, text
+from tiny import LONGROPE
 
 from foredraft import _native
 from foredraft.core.contracts import TOKEN_GROUP, Segment, chain
 from foredraft.core.errors import ModelError
+from foredraft.runtimes.native.loader import WEIGHT_FORMATS
 
-every_model = pytest.mark.parametrize(
-    ("kind", "weights"),
-    [(kind, weights) for kind in ("llama", "gpt2") for weights in ("stored", "int8", "int4")]
-    + [("gemma2", "stored"), ("gemma3_text", "int4")],  # With sliding windows and soft caps.
-)
+# A kind of model, its weights, its KV cache and changes to its config.
+MODELS = [
+    *((kind, weights, "auto", {}) for kind in ("llama", "gpt2") for weights in WEIGHT_FORMATS),
+    ("gemma2", "stored", "auto", {}),  # With sliding windows and soft caps.
+    ("gemma3_text", "int4", "auto", {}),
+    ("gpt_oss", "int8", "int8", {}),  # With experts and attention sinks.
+    (
+        "phi3",
+        "stored",
+        "float16",
+        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 62},
+    ),
+]
 thread_counts = st.integers(1, 4)
 seeds = st.integers(0, 1000)
 lengths = st.integers(0, 130) | st.integers(56, 66)  # Often, a tree then straddles two pages.
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=lambda each: "-".join(each[:3]))
+def on_threads(request, checkpoint):
+    kind, weights, kv_cache, changes = request.param
+    return lambda threads: loaded(checkpoint(kind, **changes), weights, threads, kv_cache)
 
 
 @st.composite
@@ -39,12 +55,11 @@ def opened(model, tokens):
     return cache
 
 
-@every_model
 @settings(max_examples=15)
 @given(sizes=st.lists(st.integers(1, 70), min_size=1, max_size=3), threads=thread_counts)
-def test_token_has_the_same_bits_alone_and_in_a_prefill(checkpoint, kind, weights, sizes, threads):
-    tokens, model = text(sum(sizes)), loaded(checkpoint(kind), weights, threads)
-    expected = prefill(loaded(checkpoint(kind), weights, 1), tokens)
+def test_token_has_the_same_bits_alone_and_in_a_prefill(on_threads, sizes, threads):
+    tokens, model = text(sum(sizes)), on_threads(threads)
+    expected = prefill(on_threads(1), tokens)
     for steps in (sizes, [1] * len(tokens)):
         cache, rows = model.open(), []
         for size in steps:
@@ -53,13 +68,12 @@ def test_token_has_the_same_bits_alone_and_in_a_prefill(checkpoint, kind, weight
         assert same_bits(np.vstack(rows), expected)
 
 
-@every_model
 @settings(max_examples=25)
 @given(data=st.data(), length=lengths, tree=trees(), threads=thread_counts)
 def test_token_has_the_same_bits_in_a_tree_grown_over_passes_and_after_a_commit(
-    checkpoint, kind, weights, data, length, tree, threads
+    on_threads, data, length, tree, threads
 ):
-    model, plain = (loaded(checkpoint(kind), weights, count) for count in (threads, 1))
+    model, plain = on_threads(threads), on_threads(1)
     prompt, (parents, tokens) = text(length), tree
     cache, rows = opened(model, prompt), []
     for end in sorted(data.draw(st.sets(st.integers(1, len(tokens)), max_size=2)) | {len(tokens)}):
@@ -77,19 +91,18 @@ def test_token_has_the_same_bits_in_a_tree_grown_over_passes_and_after_a_commit(
     assert same_bits(model.forward([chain(cache, [7], 1)]), prefill(plain, [*cache.tokens, 7])[-1:])
 
 
-@every_model
 @settings(max_examples=15)
 @given(
     requests=st.lists(st.tuples(lengths, trees(), seeds), min_size=2, max_size=4), data=st.data()
 )
-def test_token_has_the_same_bits_beside_other_requests(checkpoint, kind, weights, requests, data):
+def test_token_has_the_same_bits_beside_other_requests(on_threads, requests, data):
     def segments(model):
         return [
             Segment(opened(model, text(length, seed)), tokens, parents, seed % (len(tokens) + 1))
             for length, (parents, tokens), seed in requests
         ]
 
-    model, plain = (loaded(checkpoint(kind), weights, n) for n in (data.draw(thread_counts), 1))
+    model, plain = on_threads(data.draw(thread_counts)), on_threads(1)
     alone = [plain.forward([segment]) for segment in segments(plain)]
     assert same_bits(model.forward(segments(model)), np.vstack(alone))
 

@@ -112,9 +112,7 @@ class GgufCheckpoint(Checkpoint):
         general = Settings(values, "general.")
         architecture, kind = general.get("architecture", ""), general.get("type", "model")
         if architecture == "clip" or kind in ("mmproj", "projector"):
-            problem = (
-                "is a projector for images or audio. Give its language model"
-            )
+            problem = "is a projector for images or audio. Give its language model"
         elif kind == "adapter":
             problem = "is an adapter. Give its base model, and as lora the adapter's PEFT folder"
         elif kind != "model" or not self._file.tensors:

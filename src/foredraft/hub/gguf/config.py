@@ -141,7 +141,9 @@ def _qwen3_moe(s: Settings, tensors: Tensors) -> Config:
 
 
 def _phi3(s: Settings, tensors: Tensors) -> Config:
-    config: Config = _decoder(s, tensors) | {"sliding_window": s.get("attention.sliding_window", 0) or None}
+    config: Config = _decoder(s, tensors) | {
+        "sliding_window": s.get("attention.sliding_window", 0) or None
+    }
     trained = s.get("rope.scaling.original_context_length", config["max_position_embeddings"])
     return config | {"original_max_position_embeddings": trained}
 

@@ -1,0 +1,67 @@
+"""A GGUF's vocabulary, against the tokenizer that it was made from."""
+
+import json
+from functools import cache
+
+import pytest
+import tokenizers
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from foredraft.hub.gguf.vocabulary import Vocabulary
+from foredraft.hub.registry import open_checkpoint
+
+SAMPLE = "Grüße, 世界! Привет 12345 नमस्ते 🙂 it's\r\n\tdef f(x):  \n\n    return x**2 <|endoftext|>"
+
+
+def vocabulary(**settings):
+    return Vocabulary({f"tokenizer.ggml.{key}": value for key, value in settings.items()}, "file")
+
+
+@cache
+def both(name, pre):
+    original = tokenizers.Tokenizer.from_file(str(open_checkpoint(name).folder / "tokenizer.json"))
+    tokens = list(map(original.id_to_token, range(original.get_vocab_size())))
+    merges = json.loads(original.to_str())["model"]["merges"]
+    added = original.get_added_tokens_decoder()
+    types = [3 if index in added else 1 for index in range(len(tokens))]
+    made = vocabulary(
+        model="gpt2", pre=pre, tokens=tokens, token_type=types, merges=[*map(" ".join, merges)]
+    )
+    return made.tokenizer(), original
+
+
+@pytest.mark.parametrize(
+    ("name", "pre"), [("HuggingFaceTB/SmolLM2-135M", "smollm"), ("openai-community/gpt2", "gpt-2")]
+)
+@given(text=st.text() | st.text("ab 12'\n\t.s"))
+@example(text=SAMPLE)
+def test_byte_pairs_give_the_ids_of_the_original(name, pre, text):
+    ours, original = both(name, pre)
+    ids = ours.encode(text)
+    assert ids == original.encode(text).ids
+    assert ours.decode(ids) == original.decode(ids, skip_special_tokens=False)
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    made = vocabulary(
+        model="llama",
+        tokens=tokens,
+        token_type=[2, 3, 3] + [6] * 256 + [1] * len(pieces),
+        scores=[0.0] * 259 + list(pieces.values()),
+    )
+    ids = (tokenizer := made.tokenizer()).encode("abc abé")
+    assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids[1:]) == "abc abé"
+    assert made.end_tokens() == [2]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [(["<|im_end|>", "<|im_start|>"], [0]), (["<|end|>", "<|return|>", "<|call|>"], [1, 2])],
+)
+def test_end_tokens_that_the_file_does_not_name_are_known_by_their_spelling(tokens, ends):
+    made = vocabulary(model="gpt2", tokens=[*tokens, "</s>"], token_type=[3] * len(tokens) + [1])
+    assert made.end_tokens() == ends
