@@ -196,6 +196,13 @@ def test_names_reach_each_command_as_they_are():
     assert f"{draft[2:]}.gguf" in shlex.split(settings["llama.cpp"])
 
 
+def test_llama_cpp_gets_a_gguf_by_its_own_name_and_is_the_only_other_engine():
+    settings = recipes("owner/repo:Q4_K_M", True, [], [rating("models/small.gguf", True)])
+    assert list(settings) == ["foredraft", "llama.cpp"]
+    assert settings["llama.cpp"].startswith("llama-server -hf owner/repo:Q4_K_M --spec-type")
+    assert " -md models/small.gguf " in settings["llama.cpp"]
+
+
 def test_other_engines_get_the_best_candidate_that_they_have():
     ratings = [rating("self:int4"), rating("other/tokenizer", False), rating("lookup")]
     settings = recipes("m", True, [], ratings)

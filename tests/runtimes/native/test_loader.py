@@ -76,7 +76,8 @@ def refusal(folder):
     [
         ("llama", {"model_type": "mamba"}, "architecture 'mamba'", "native runtime"),
         ("llama", {"model_type": None}, "architecture", "Upgrade transformers"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized", "native"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "with AWQ", "GGUF"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "with GPTQ", "GGUF"),
         ("llama", {"vocab_size": 300}, "[257, 48], but the config implies [300, 48]", "Use the"),
         ("llama", {"intermediate_size": 99}, "gate_proj.weight has the shape", "Use the"),
         ("llama", {"num_key_value_heads": 4}, "k_proj.weight has the shape", "Use the"),

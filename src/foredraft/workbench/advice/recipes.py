@@ -2,9 +2,11 @@
 
 import json
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from foredraft.hub.gguf.checkpoint import GgufCheckpoint
+from foredraft.hub.gguf.repository import REFERENCE
 from foredraft.workbench.advice.survey import Rating
 
 _NGRAM = 3
@@ -22,9 +24,13 @@ def recipes(
     portable = (r for r in helping if r.candidate.draft == "lookup" or r.candidate.same_vocabulary)
     if best := next(portable, None):
         draft = None if best.candidate.draft == "lookup" else best.candidate.draft
-        found["transformers"] = _transformers(model, draft, best.overall.gamma, causal)
-        for engine, command_for in _SERVERS.items() if causal else ():
-            found[engine] = shlex.join(command_for(model, draft, best.overall.gamma))
+        gamma = best.overall.gamma
+        if not any(GgufCheckpoint.recognizes(name) for name in (model, draft) if name):
+            found["transformers"] = _transformers(model, draft, gamma, causal)
+            if causal:
+                found["vllm"] = shlex.join(_vllm(model, draft, gamma))
+        if causal:
+            found["llama.cpp"] = shlex.join(_llama_cpp(model, draft, gamma))
     return found
 
 
@@ -55,21 +61,18 @@ def _vllm(model: str, draft: str | None, gamma: int) -> list[str]:
 
 
 def _llama_cpp(model: str, draft: str | None, gamma: int) -> list[str]:
-    """It reads GGUF files, which the user converts or fetches."""
-    command = ["llama-server", "-m", _gguf(model), "--spec-type"]
+    command = ["llama-server", *_gguf(model, "-m", "-hf"), "--spec-type"]
     if draft:
-        return [*command, "draft-simple", "-md", _gguf(draft), "--spec-draft-n-max", str(gamma)]
+        source = _gguf(draft, "-md", "-hfd")
+        return [*command, "draft-simple", *source, "--spec-draft-n-max", str(gamma)]
     # It drops a draft that is shorter than the n-gram.
     sizes = {"n": min(_NGRAM, gamma), "m": gamma}
     flags = [part for key, n in sizes.items() for part in (f"--spec-ngram-simple-size-{key}", n)]
     return [*command, "ngram-simple", *map(str, flags)]
 
 
-def _gguf(name: str) -> str:
-    return f"{PurePosixPath(name).name or 'model'}.gguf"
-
-
-_SERVERS: dict[str, Callable[[str, str | None, int], list[str]]] = {
-    "vllm": _vllm,
-    "llama.cpp": _llama_cpp,
-}
+def _gguf(name: str, file_flag: str, hub_flag: str) -> list[str]:
+    """The user converts or fetches a model that is not a GGUF yet."""
+    if not GgufCheckpoint.recognizes(name):
+        return [file_flag, f"{PurePosixPath(name).name or 'model'}.gguf"]
+    return [hub_flag if REFERENCE.fullmatch(name) else file_flag, name]
