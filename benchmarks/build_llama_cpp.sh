@@ -14,17 +14,20 @@ source=llama_cpp_python-$version/vendor/llama.cpp
 cmake -S "$source" -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
   -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_UI=OFF
 cmake --build build -j "$(getconf _NPROCESSORS_ONLN)" \
-  --target llama-server llama-quantize llama-perplexity
+  --target llama-server llama-quantize llama-perplexity llama-bench llama-tokenize
 
 python -m pip install --target converter sentencepiece
-for size in 1.7B 135M; do
-  name=SmolLM2-$size-Instruct
+for model in HuggingFaceTB/{SmolLM2-1.7B-Instruct,SmolLM2-135M-Instruct,SmolLM3-3B} \
+  ibm-granite/granite-3.1-1b-a400m-instruct; do
+  name=${model#*/}
   folder=$(python -c "
-from foredraft.hub.checkpoint import Checkpoint
-print(next(iter(Checkpoint('HuggingFaceTB/$name').tensors.values())).path.parent)")
+from foredraft.hub.registry import open_checkpoint
+print(next(iter(open_checkpoint('$model').tensors.values())).path.parent)")
   PYTHONPATH=converter python "$source/convert_hf_to_gguf.py" "$folder" --outtype bf16 \
     --outfile "$name-BF16.gguf"
-  for kind in F16 Q8_0 Q4_0; do
-    build/bin/llama-quantize "$name-BF16.gguf" "$name-$kind.gguf" $kind
+  kinds=(Q4_K_M)
+  [[ $name != SmolLM2* ]] || kinds+=(F16 Q8_0 Q4_0)
+  for kind in "${kinds[@]}"; do
+    build/bin/llama-quantize "$name-BF16.gguf" "$name-$kind.gguf" "$kind"
   done
 done

@@ -51,7 +51,7 @@ _MULTIPLIERS = {
     **{"attention_multiplier": 0.1, "logits_scaling": 6.0},
 }
 CONFIGS |= {
-    "smollm3": {**_LLAMA, "num_hidden_layers": 4},  # Every fourth layer has no RoPE.
+    "smollm3": {**_LLAMA, "no_rope_layer_interval": 2},
     "granite": _LLAMA | _MULTIPLIERS,
     "granitemoe": _EXPERTS | _MULTIPLIERS,
     "granitemoeshared": {**_EXPERTS, **_MULTIPLIERS, "shared_intermediate_size": 40},

@@ -87,7 +87,7 @@ def test_limit_holds_where_usage_is_not_reported(container):
 def test_too_little_memory_says_how_much_is_needed_and_the_cure(monkeypatch):
     monkeypatch.setattr("foredraft.core.machine.free_memory", lambda: 500_000_000)
     require_memory(500_000_000, "The model", "Free some.")
-    with pytest.raises(ModelError, match=r"^The model needs 3\.42 GB .* 500\.0 MB .* Free some\.$"):
+    with pytest.raises(ModelError, match=r"^The model needs 3\.42 GB .* 500\.0 MB .* Free some\. "):
         require_memory(3_420_000_000, "The model", "Free some.")
 
 

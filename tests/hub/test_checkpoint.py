@@ -37,7 +37,7 @@ def refusal(name, part="folder"):
     ids=range(6),
 )
 def test_path_that_is_no_folder_is_not_taken_for_a_hub_id(name):
-    assert "is not a folder. Give the folder" in refusal(name)
+    assert "is not a folder or a GGUF file. Give" in refusal(name)
 
 
 @pytest.mark.parametrize("name", ["", "two words", "a/b/c", "x" * 5000], ids=lambda name: name[:9])

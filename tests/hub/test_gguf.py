@@ -34,7 +34,7 @@ FAMILIES = [
     ("gemma", {}),
     ("gemma2", {"query_pre_attn_scalar": 16}),
     ("gemma3_text", {"query_pre_attn_scalar": 16}),
-    ("smollm3", {}),
+    ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
     ("granite", {}),
     ("granitemoe", {}),
     ("granitemoeshared", {}),

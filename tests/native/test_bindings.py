@@ -255,7 +255,7 @@ def test_matrix_larger_than_memory_is_a_memory_error():
         (lambda: _native.Runtime("portable", 0), "threads"),
         (lambda: _native.Runtime("portable", 2**31 - 1), "threads"),
         (lambda: _native.Program(runtime(), 10).forward([], []), "needs operations"),
-        (lambda: program_for().new_cache(Format.int4), "f32 or f16"),
+        (lambda: program_for().new_cache(Format.int4), "f32, f16 or int8"),
         (lambda: program_for().new_cache(Format.f32).release_after(-1), "shorter"),
         (lambda: Matrix(runtime(), Format.q4_1, 16, 48, []), "whole blocks"),
         (lambda: _native.widen(Format.q4_1, np.zeros((1, 20), np.uint8), 64), "that many inputs"),

@@ -51,7 +51,7 @@ def test_an_unknown_option_lists_the_valid_ones(llm):
         ({"runtime": "tpu"}, "tpu.*auto, native"),
         ({"threads": 0}, "threads must be"),
         ({"gamma": -1}, "gamma must be"),
-        ({"model": None}, "Hub id or a folder"),
+        ({"model": None}, "Hub id, a path"),
     ],
 )
 def test_a_bad_setting_is_refused_before_the_model_is_looked_for(tmp_path, options, message):

@@ -151,12 +151,15 @@ def test_a_pair_that_does_not_fit_is_refused_from_the_hubs_headers(target, tmp_p
     )
     sizes = {"org/large": 7 * 10**9, "org/small": 10**9}
 
-    def headers(name):
+    def headers(name, revision):
         tensors = {"all": SimpleNamespace(dtype="BF16", shape=[sizes[name]])}
         return SimpleNamespace(files_metadata={"one": SimpleNamespace(tensors=tensors)})
 
+    def download(name, file, **options):
+        return str(bare / file) if file == "config.json" else pytest.fail("Weights were fetched")
+
     monkeypatch.setattr(hub, "snapshot_download", lambda *a, **k: str(bare))
-    monkeypatch.setattr(hub, "hf_hub_download", lambda *a, **k: pytest.fail("Weights were fetched"))
+    monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setattr(hub, "get_safetensors_metadata", headers)
     monkeypatch.setattr(screening, "free_memory", lambda: int(14.5e9))
     (stored,) = screen(open_checkpoint("org/large"), "stored", ["org/small"])
