@@ -273,34 +273,47 @@ struct Blocks : FormatDefaults {
     }
   }
 
-  // Some stored blocks of one panel, times one token.
-  static NOINLINE void multiply_token(const char* stored, int blocks, const Inputs* inputs,
-                                      float* sums) {
-    constexpr int kShare = kStoredBytes / kPerStored / kParts;
-    constexpr int kPrefetches = divide_up(kShare, kLine), kStep = divide_up(kShare, kPrefetches);
-    uintptr_t ahead = uintptr_t(stored) + kPrefetchBytes;
-    NO_UNROLL for (int lane = 0; lane < kLanes; lane += kWidth) {
-      F32 total = load(sums + lane);
-      for (int first = 0; first < blocks; first += kPerStored) {
-        const Lanes lanes{stored + panel_bytes(first), lane};
-        UNROLL_BLOCKS for (int block = 0; block < kPerStored; ++block) {
-          const Inputs& x = inputs[first + block];
-          UNROLL for (int i = 0; i < kPrefetches; ++i) prefetch(ahead += kStep);
-          UNROLL for (int sub = 0; sub < S::kSubs; ++sub) {
-            I32 sum = splat(x.start[sub]);
-            UNROLL for (int i = 0; i < S::kSub; i += 4) {
-              const int k = sub * S::kSub + i;
-              sum = dot<kArithmetic>(sum, operand(lanes, block * kBlock + k), S::four_inputs(x, k));
+  // Some stored blocks from byte `at` on, in the tile of columns from `column` on, times one token.
+  static NOINLINE void multiply_token(const char* const* panels, int column, size_t at, int blocks,
+                                      const Inputs* x, float* sums) {
+    constexpr int V = kTileVectors, P = kTileColumns / kLanes;
+    // Each tile prefetches its share of both panels, evenly, which keeps two streams going.
+    constexpr int kShare = kStoredBytes / kPerStored * P / 2, kSteps = kBlock / 4;
+    constexpr int kPrefetches = divide_up(kShare, kLine);
+    const size_t from = at + kPrefetchBytes + column / kTileColumns * blocks * kShare;
+    uintptr_t ahead[2] = {uintptr_t(panels[0]) + from, uintptr_t(panels[1]) + from};
+    const char* stored[P];
+    UNROLL for (int p = 0; p < P; ++p) stored[p] = panels[column / kLanes + p] + at;
+    const auto lanes = [&](int v) { return Lanes{stored[v / kParts], v % kParts * kWidth}; };
+    F32 totals[V];
+    UNROLL for (int v = 0; v < V; ++v) totals[v] = load(sums + column + v * kWidth);
+    for (const Inputs* end = x + blocks; x < end; x += kPerStored) {
+      UNROLL_BLOCKS for (int block = 0; block < kPerStored; ++block) {
+        UNROLL for (int sub = 0; sub < S::kSubs; ++sub) {
+          I32 sum[V];
+          UNROLL for (int v = 0; v < V; ++v) sum[v] = splat(x[block].start[sub]);
+          UNROLL for (int k = sub * S::kSub; k < (sub + 1) * S::kSub; k += 4) {
+            UNROLL for (int i = 0; i < 2 * kPrefetches; ++i) {
+              if (i * kSteps / (2 * kPrefetches) != k / 4) continue;
+              prefetch(ahead[i % 2] + block * kShare + i / 2 * kShare / kPrefetches);
             }
-            const F32 scale = D::scale(lanes, block * S::kSubs + sub);
-            const F32 minimum = centred_minimum(lanes, block * S::kSubs + sub, scale);
-            total = S::add_sub_block(total, sum, scale, minimum, x, sub);
+            const I32 inputs = S::four_inputs(x[block], k);
+            UNROLL for (int v = 0; v < V; ++v) {
+              sum[v] = dot<kArithmetic>(sum[v], operand(lanes(v), block * kBlock + k), inputs);
+            }
           }
-          reload();
+          UNROLL for (int v = 0; v < V; ++v) {
+            const F32 scale = D::scale(lanes(v), block * S::kSubs + sub);
+            const F32 minimum = centred_minimum(lanes(v), block * S::kSubs + sub, scale);
+            totals[v] = S::add_sub_block(totals[v], sum[v], scale, minimum, x[block], sub);
+          }
         }
+        reload();
       }
-      store(sums + lane, total);
+      UNROLL for (int p = 0; p < P; ++p) stored[p] += kStoredBytes;
+      UNROLL for (uintptr_t& each : ahead) each += kPerStored * kShare;
     }
+    UNROLL for (int v = 0; v < V; ++v) store(sums + column + v * kWidth, totals[v]);
   }
 
   static void add_products(const Product& product, float* sums) {
@@ -308,10 +321,10 @@ struct Blocks : FormatDefaults {
       return multiply_tokens<S>(product, unpack, panel_bytes(kUnpackedBlocks), sums);
     }
     for (int block = 0; block < product.blocks; block += kUnpackedBlocks) {
-      for (int p = 0; p < 2; ++p) {
-        multiply_token(product.panels[p] + panel_bytes(block),
+      for (int column = 0; column < kSumsStride; column += kTileColumns) {
+        multiply_token(product.panels, column, panel_bytes(block),
                        least(kUnpackedBlocks, product.blocks - block),
-                       static_cast<const Inputs*>(product.inputs) + block, sums + p * kLanes);
+                       static_cast<const Inputs*>(product.inputs) + block, sums);
       }
     }
   }
