@@ -81,7 +81,9 @@ def main() -> None:
         parts = [p.read_text() for p in sorted(Path(__file__).parents[1].glob("docs/*.md"))]
 
     reference = None
-    for file in dict.fromkeys(f.replace("{}", kind) for f in args.gguf for kind in ("Q8_0", "Q4_0")):
+    for file in dict.fromkeys(
+        f.replace("{}", kind) for f in args.gguf for kind in ("Q8_0", "Q4_0")
+    ):
         chunks, theirs = their_scores(args.perplexity, file, "\n\n".join(parts), args.chunks)
         if reference is None:
             reference = our_scores(args.model, chunks)

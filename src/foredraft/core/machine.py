@@ -1,5 +1,6 @@
 """The cores and memory that this process may use."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -35,6 +36,12 @@ def free_memory(root: Path = Path("/")) -> int:
         if limit := _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes"):
             free = min(free, limit[0] - _held_memory(group))
     return max(free, 0)
+
+
+def release_freed_memory() -> None:
+    """Gives the system what glibc's allocator would otherwise keep for later."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def checks_memory() -> bool:

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from foredraft.core.contracts import EncoderInput, Model
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
-from foredraft.core.machine import in_units, require_memory
+from foredraft.core.machine import in_units, release_freed_memory, require_memory
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.grammar.compiler import Compiler
 from foredraft.hub.checkpoint import Checkpoint
@@ -279,6 +279,7 @@ class Models:
         return self._checkpoints[name]
 
     def _load(self, spec: ModelSpec, title: str) -> Model:
+        release_freed_memory()  # Building a tokenizer frees more than it keeps.
         console = Console(stderr=True)
         with Progress(
             TextColumn("Loading {task.description}", markup=False),

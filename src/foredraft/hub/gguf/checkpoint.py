@@ -81,7 +81,9 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         with self._reading_header():
-            return Tokenizer(Vocabulary(self._file.settings, self.name).tokenizer(), self.name)
+            inner = Vocabulary(self._file.settings, self.name).tokenizer()
+        self._file.settings.pop("tokenizer.ggml.merges", None)  # Large, and not needed again.
+        return Tokenizer(inner, self.name)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
