@@ -13,6 +13,9 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# GCC 12 can rewrite a loop's addresses as offsets from zero. Without this option it then takes them
+# for null pointers, and removes the calls to that function. The NEON digest shows it, for Q4_1.
+add_compile_options(-fno-delete-null-pointer-checks)
 if(FOREDRAFT_SANITIZE)
   add_compile_definitions(FOREDRAFT_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
