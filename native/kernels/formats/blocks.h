@@ -1,22 +1,25 @@
 // The kernels of all formats in which a weight is `scale * (level - zero) + minimum`, with a scale
 // and a minimum for each sub-block of 16 or 32 inputs. gguf.h says where each keeps those.
 //
-// A panel holds its 16 rows' stored blocks bit for bit, with each field as [lane]. One token is
-// multiplied straight from there. For more, a chunk is first unpacked into the L1 cache, where
-// tiles that many formats share work on it. Both ways add the same terms in the same order.
+// A panel holds its 16 rows' stored blocks bit for bit, with each field as [lane]. One or two
+// tokens are multiplied straight from there. For more, a chunk is first unpacked into the L1 cache,
+// where tiles that many formats share work on it. Both ways add the same terms in the same order.
 #pragma once
 
 #include "format.h"
 
-// The portable dot product is long, so there the blocks of a stored block stay a loop.
-#ifdef FOREDRAFT_PORTABLE
-#define UNROLL_BLOCKS NO_UNROLL
-#else
-#define UNROLL_BLOCKS UNROLL
-#endif
-
 namespace foredraft {
 namespace {
+
+// Up to kStoredTokens are multiplied without unpacking. The portable dot product is long, so there
+// the blocks of a stored block stay a loop, and that code is made only once.
+#ifdef FOREDRAFT_PORTABLE
+#define UNROLL_BLOCKS NO_UNROLL
+constexpr int kStoredTokens = 1;
+#else
+#define UNROLL_BLOCKS UNROLL
+constexpr int kStoredTokens = 2;
+#endif
 
 constexpr int kInputBlock = 32;     // Inputs that are rounded with one scale.
 constexpr int kUnpackedBlocks = 8;  // Of those, in a chunk.
@@ -273,9 +276,10 @@ struct Blocks : FormatDefaults {
     }
   }
 
-  // Some stored blocks from byte `at` on, in the tile of columns from `column` on, times one token.
-  static NOINLINE void multiply_token(const char* const* panels, int column, size_t at, int blocks,
-                                      const Inputs* x, float* sums) {
+  // Some stored blocks from byte `at` on, in the tile of columns from `column` on, times T tokens.
+  template <int T>
+  static NOINLINE void multiply_stored(const char* const* panels, int column, size_t at, int blocks,
+                                       const Inputs* x, float* sums) {
     constexpr int V = kTileVectors, P = kTileColumns / kLanes;
     // Each tile prefetches its share of both panels, evenly, which keeps two streams going.
     constexpr int kShare = kStoredBytes / kPerStored * P / 2, kSteps = kBlock / 4;
@@ -285,27 +289,32 @@ struct Blocks : FormatDefaults {
     const char* stored[P];
     UNROLL for (int p = 0; p < P; ++p) stored[p] = panels[column / kLanes + p] + at;
     const auto lanes = [&](int v) { return Lanes{stored[v / kParts], v % kParts * kWidth}; };
-    F32 totals[V];
-    UNROLL for (int v = 0; v < V; ++v) totals[v] = load(sums + column + v * kWidth);
-    for (const Inputs* end = x + blocks; x < end; x += kPerStored) {
+    const auto place = [&](int i) { return sums + i / V * kSumsStride + column + i % V * kWidth; };
+    F32 totals[T * V];
+    UNROLL for (int i = 0; i < T * V; ++i) totals[i] = load(place(i));
+    for (const Inputs* end = x + blocks * T; x < end; x += kPerStored * T) {
       UNROLL_BLOCKS for (int block = 0; block < kPerStored; ++block) {
+        const Inputs* const own = x + block * T;
         UNROLL for (int sub = 0; sub < S::kSubs; ++sub) {
-          I32 sum[V];
-          UNROLL for (int v = 0; v < V; ++v) sum[v] = splat(x[block].start[sub]);
+          I32 sum[T * V];
+          UNROLL for (int i = 0; i < T * V; ++i) sum[i] = splat(own[i / V].start[sub]);
           UNROLL for (int k = sub * S::kSub; k < (sub + 1) * S::kSub; k += 4) {
             UNROLL for (int i = 0; i < 2 * kPrefetches; ++i) {
               if (i * kSteps / (2 * kPrefetches) != k / 4) continue;
               prefetch(ahead[i % 2] + block * kShare + i / 2 * kShare / kPrefetches);
             }
-            const I32 inputs = S::four_inputs(x[block], k);
-            UNROLL for (int v = 0; v < V; ++v) {
-              sum[v] = dot<kArithmetic>(sum[v], operand(lanes(v), block * kBlock + k), inputs);
+            I32 levels[V];
+            UNROLL for (int v = 0; v < V; ++v) levels[v] = operand(lanes(v), block * kBlock + k);
+            UNROLL for (int i = 0; i < T * V; ++i) {
+              sum[i] = dot<kArithmetic>(sum[i], levels[i % V], S::four_inputs(own[i / V], k));
             }
           }
           UNROLL for (int v = 0; v < V; ++v) {
             const F32 scale = D::scale(lanes(v), block * S::kSubs + sub);
             const F32 minimum = centred_minimum(lanes(v), block * S::kSubs + sub, scale);
-            totals[v] = S::add_sub_block(totals[v], sum[v], scale, minimum, x[block], sub);
+            UNROLL for (int i = v; i < T * V; i += V) {
+              totals[i] = S::add_sub_block(totals[i], sum[i], scale, minimum, own[i / V], sub);
+            }
           }
         }
         reload();
@@ -313,20 +322,23 @@ struct Blocks : FormatDefaults {
       UNROLL for (int p = 0; p < P; ++p) stored[p] += kStoredBytes;
       UNROLL for (uintptr_t& each : ahead) each += kPerStored * kShare;
     }
-    UNROLL for (int v = 0; v < V; ++v) store(sums + column + v * kWidth, totals[v]);
+    UNROLL for (int i = 0; i < T * V; ++i) store(place(i), totals[i]);
   }
 
   static void add_products(const Product& product, float* sums) {
-    if (product.tokens > 1) {
+    if (product.tokens > kStoredTokens) {
       return multiply_tokens<S>(product, unpack, panel_bytes(kUnpackedBlocks), sums);
     }
-    for (int block = 0; block < product.blocks; block += kUnpackedBlocks) {
-      for (int column = 0; column < kSumsStride; column += kTileColumns) {
-        multiply_token(product.panels, column, panel_bytes(block),
-                       least(kUnpackedBlocks, product.blocks - block),
-                       static_cast<const Inputs*>(product.inputs) + block, sums);
+    with_constant<kStoredTokens>(product.tokens, [&](auto n) {
+      constexpr int T = decltype(n)::value;
+      for (int block = 0; block < product.blocks; block += kUnpackedBlocks) {
+        for (int column = 0; column < kSumsStride; column += kTileColumns) {
+          multiply_stored<T>(product.panels, column, panel_bytes(block),
+                             least(kUnpackedBlocks, product.blocks - block),
+                             static_cast<const Inputs*>(product.inputs) + block * T, sums);
+        }
       }
-    }
+    });
   }
 };
 
