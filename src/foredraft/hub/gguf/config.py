@@ -43,6 +43,8 @@ def _gpt2(s: Settings, tensors: Tensors) -> Config:
 def _decoder(s: Settings, tensors: Tensors) -> Config:
     width, heads = s.require("embedding_length", int), s.require("attention.head_count", int)
     dim = s.get("attention.key_length", width // heads)
+    if dim <= 0 or dim % 2:
+        raise ValueError(f"its attention heads have {dim} values, and RoPE needs pairs of them")
     config: Config = {
         "max_position_embeddings": s.require("context_length", int),
         "hidden_size": width,
