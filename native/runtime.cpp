@@ -19,11 +19,13 @@ namespace {
 std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
+#ifdef FOREDRAFT_HAS_AVX512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) found.push_back(&isa::avx512_vnni);
     found.push_back(&isa::avx512);
   }
+#endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef FOREDRAFT_HAS_AVX2_VNNI
     unsigned a = 0, b, c, d;
