@@ -37,6 +37,14 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_folder(tmp_path_factory):
+    """No test reads or writes the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOREDRAFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint("gpt2", seed=1) is the folder of a tiny model. Copy it before changing it."""
