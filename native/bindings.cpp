@@ -147,6 +147,13 @@ std::vector<std::string> kernel_names() {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // A model that is alive at exit is no leak.
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Interrupted&) {
+      PyErr_SetString(PyExc_InterruptedError, "the pass was interrupted");
+    }
+  });
   m.attr("LANES") = kLanes;
   m.attr("PAGE_SLOTS") = kPageSlots;
 
@@ -166,6 +173,9 @@ NB_MODULE(_native, m) {
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("kernels", [](const Runtime& runtime) { return runtime.kernels.name; })
+      .def_prop_rw(
+          "interrupted", [](const Runtime& runtime) { return runtime.interrupted.load(); },
+          [](Runtime& runtime, bool value) { runtime.interrupted = value; })
       .def_prop_ro("threads", [](const Runtime& runtime) { return runtime.pool.threads(); });
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Runtime>, Format, int, int, std::vector<float>>())

@@ -195,6 +195,7 @@ Program::Output Program::forward(const std::vector<Segment>& segments, std::vect
   Operands operands{*runtime_, batch, {}, {}, 0, nullptr, nullptr, scratch_, features};
   int count = static_cast<int>(batch.tokens.size());
   for (int index = 0; index <= last; ++index) {
+    if (runtime_->interrupted) throw Interrupted();
     const Node& node = nodes_[index];
     operands.in.clear();
     for (int input : node.inputs) operands.in.push_back(values[input]);

@@ -16,6 +16,9 @@ struct Dense {
   static Dense of(const Activations& value, const std::vector<int>& panels = {});
 };
 
+// Thrown between two operations of a pass. It has written only KV slots that were not yet in use.
+struct Interrupted {};
+
 // A model as a list of operations. Each yields one numbered value, and the last yields the logits.
 class Program {
  public:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Runtime {
   const Kernels& kernels;
   Pool pool;
   std::mutex busy;
+  std::atomic<bool> interrupted{false};  // While it is set, `Program::forward` gives up.
 };
 
 }  // namespace foredraft

@@ -30,6 +30,7 @@ class Activation(enum.Enum):
 class Runtime:
     kernels: str
     threads: int
+    interrupted: bool  # While it is set, from any thread, a pass raises InterruptedError.
     def __init__(self, kernels: str, threads: int, /) -> None: ...
 
 class Matrix:

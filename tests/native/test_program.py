@@ -1,4 +1,5 @@
 import gc
+import threading
 from functools import cache
 
 import numpy as np
@@ -179,3 +180,26 @@ def test_logits_outlive_the_next_pass_and_the_program():
     prefill(program, text(90, seed=1))
     del program
     assert same_bits(logits, prefill(program_for(), text(4)))
+
+
+def test_interrupted_pass_raises_and_leaves_the_kv_cache_as_it_was():
+    own = _native.Runtime(KERNELS[0], 2)
+    program, prompt = transformer(own, Format.f32), text(9)
+    slots = program.new_cache(Format.f32)
+    program.forward([chain(slots, prompt, outputs=0)], [])
+
+    def pass_until_interrupted():
+        while True:
+            program.forward([chain(slots, text(60, seed=1), len(prompt))], [])
+
+    interrupter = threading.Timer(0.01, setattr, (own, "interrupted", True))
+    interrupter.start()
+    with pytest.raises(InterruptedError):
+        pass_until_interrupted()
+    interrupter.join()
+    with pytest.raises(InterruptedError):
+        program.forward_hidden([chain(slots, [7], len(prompt))], [], [])
+
+    own.interrupted = False
+    after = program.forward([chain(slots, [7], len(prompt))], [])
+    assert same_bits(after, prefill(program, [*prompt, 7])[-1:])
