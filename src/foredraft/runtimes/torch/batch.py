@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
+from foredraft.runtimes.torch.attention import SplitStates, joined
 from foredraft.runtimes.torch.cache import TorchSegment
 from foredraft.runtimes.torch.encoder import cross_attention
 from foredraft.runtimes.torch.hidden import Tap, capturing
@@ -78,7 +79,11 @@ class Batch:
             inputs[f"{prefix}attention_mask"] = network.tensor(real.astype(np.int64))
 
         cache: Any = DynamicCache()
-        cache.layers = [_Layer(self, index, window) for index, window in enumerate(windows)]
+        # One request needs a mask only for several tokens after a text. Without one, SDPA takes
+        # its KV cache as it is.
+        copies = len(members) > 1 or (self.past > 0 and self.width > 1)
+        split = copies and network.config._attn_implementation == "sdpa"
+        cache.layers = [_Layer(self, index, window, split) for index, window in enumerate(windows)]
         if encodings := [member.cache.encoding for member in members if member.cache.encoding]:
             encoded = cross_attention(encodings)
             inputs |= encoded.inputs()
@@ -108,10 +113,10 @@ class Batch:
 class _Layer(DynamicLayer):
     """One layer of a batch's KV caches, for the length of a pass."""
 
-    def __init__(self, batch: Batch, index: int, window: Window) -> None:
+    def __init__(self, batch: Batch, index: int, window: Window, split: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.is_sliding = window is not None
-        self._batch, self._index = batch, index
+        self._batch, self._index, self._split = batch, index, split
         self._first, self._length = batch.first_column(window), batch.past
 
     def update(
@@ -127,17 +132,9 @@ class _Layer(DynamicLayer):
         return self._length + query_length - self._first, self._first
 
     def _store(self, kind: int, states: Tensor) -> Tensor:
-        members, key, first = self._batch.members, (self._index, kind), self._first
-        if len(members) == 1:
-            slots = members[0].cache.write(key, states)
-            return slots[:, :, first:] if first else slots
-        # One copy of what is visible, as transformers' own cache makes in every pass.
-        joined = states.new_empty(*states.shape[:2], self._length - first, states.shape[3])
-        for row, new, member in zip(joined[:, None], states[:, None], members, strict=True):
-            slots = member.cache.write(key, new)
-            if (pad := self._length - first - slots.shape[2]) > 0:
-                row[:, :, :pad] = 0
-                row[:, :, pad:] = slots
-            else:
-                row.copy_(slots[:, :, -pad:])
-        return joined
+        columns = self._length - self._first
+        parts = [
+            member.cache.write((self._index, kind), states[i : i + 1])[:, :, -columns:]
+            for i, member in enumerate(self._batch.members)
+        ]
+        return SplitStates.of(parts, columns) if self._split else joined(parts, columns)
