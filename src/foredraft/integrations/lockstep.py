@@ -131,11 +131,11 @@ class Lockstep:
         self._unfinished = self._unfinished & ~call.criteria(self.sequences, self.scores)
         if call.streamer is not None:
             call.streamer.put(tokens.cpu())
-        unfinished = self._unfinished.tolist()
+        drawn, unfinished = torch.stack([tokens, self._unfinished]).tolist()
         self.finished = not any(unfinished)
         if self._pad is not None:
             self._writing = [row for row, on in zip(self._rows, unfinished, strict=True) if on]
-        return list(tokens.tolist())
+        return list(drawn)
 
 
 def _observe(row: BatchRow, path: list[int], token: int, logits: Tensor) -> None:

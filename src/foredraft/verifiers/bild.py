@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from foredraft.control.length_rules import LengthRule
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
+from foredraft.core.scores import on_host
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class BigLittle:
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         """Roll back to the first token whose −ln p exceeds the threshold, and replace it."""
+        logits = on_host(logits)
         tokens: list[int] = []
         for drafted in draft.guesses:
             p = sampler.confidences(logits[len(tokens)], tokens)[drafted.token]

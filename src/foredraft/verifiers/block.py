@@ -6,6 +6,7 @@ import numpy as np
 
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
+from foredraft.core.scores import on_host
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Block:
 
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         """Accept the longest prefix of a chain that passes its test."""
+        logits = on_host(logits)
         tokens = [drafted.token for drafted in draft.guesses]
         weight, kept, residual = 1.0, 0, None
         for node, drafted in enumerate(draft.guesses):

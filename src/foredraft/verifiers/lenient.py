@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
+from foredraft.core.scores import on_host
 from foredraft.verifiers.rejection import by_rejection
 
 
@@ -17,6 +18,7 @@ class Lenient:
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         if not sampler.greedy or self.lenience == 1:  # At 1, not even a tie may pass.
             return by_rejection(draft, logits, sampler, self.lenience)
+        logits = on_host(logits)
         tokens: list[int] = []
         for drafted in draft.guesses:
             p = sampler.confidences(logits[len(tokens)], tokens)

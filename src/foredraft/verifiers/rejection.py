@@ -6,6 +6,7 @@ import numpy as np
 
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
+from foredraft.core.scores import on_host
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Rejection:
 
 def by_rejection(draft: Draft, logits: Logits, sampler: Sampler, lenience: float = 1.0) -> Verdict:
     """Accept each draft token of a chain with probability min(1, p / (lenience q))."""
+    logits = on_host(logits)
     tokens = [drafted.token for drafted in draft.guesses]
     for node, drafted in enumerate(draft.guesses):
         p = sampler.distribution(logits[node], tokens[:node])

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from foredraft.core.draft import Draft, Logits, Verdict
 from foredraft.core.sampling import Sampler
+from foredraft.core.scores import on_host
 from foredraft.verifiers.match import Match
 
 
@@ -21,6 +22,7 @@ class Threshold:
     def verify(self, draft: Draft, logits: Logits, sampler: Sampler) -> Verdict:
         tokens, length = [drafted.token for drafted in draft.guesses], len(sampler.text)
         if tokens and length >= self._until:
+            logits = on_host(logits)
             if self._passes(tokens, logits, sampler):
                 return Verdict(list(range(len(tokens))), sampler.draw(logits[len(tokens)], tokens))
             self._until = length + len(tokens)
