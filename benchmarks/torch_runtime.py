@@ -42,6 +42,28 @@ def peer(model: Any, checkpoint: Checkpoint, **options: Any) -> TimedDecoder:
     return run
 
 
+def race(
+    llm: LLM, model: Any, assistant: Any, checkpoint: Checkpoint, drop_in: Any, most: int
+) -> dict[str, TimedDecoder]:
+    """The decoders, warmed up. All read the very same weights."""
+    theirs = {
+        "transformers plain": {},
+        "assisted": {"assistant_model": assistant},
+        "prompt lookup": {"prompt_lookup_num_tokens": 10},
+        "drop-in auto": {"custom_generate": drop_in},
+    }
+    decoders = {
+        **{name: peer(model, checkpoint, max_new_tokens=most, **o) for name, o in theirs.items()},
+        "torch plain": timed_decoder(
+            twin(llm), draft="none", max_tokens=most, temperature=0, beams=1
+        ),
+        "torch auto": timed_decoder(llm, max_tokens=most, temperature=0, beams=1),
+    }
+    for run in decoders.values():  # The first passes load drafts and touch fresh memory.
+        run(Case("Say hello.", "warm-up", ""))
+    return decoders
+
+
 def main() -> None:
     parser = arguments(__doc__, limit=14)
     parser.add_argument("--draft", default=DEFAULT_DRAFT, help="transformers' assistant")
@@ -58,22 +80,7 @@ def main() -> None:
         getattr(transformers, auto).from_pretrained(name, dtype=args.dtype).to(args.device)
         for name in (args.model, args.draft)
     )
-    llm = LLM(model)  # All decoders read the very same weights.
-    theirs = {
-        "transformers plain": {},
-        "assisted": {"assistant_model": assistant},
-        "prompt lookup": {"prompt_lookup_num_tokens": 10},
-        "drop-in auto": {"custom_generate": accelerate()},
-    }
-    decoders = {
-        **{name: peer(model, checkpoint, max_new_tokens=most, **o) for name, o in theirs.items()},
-        "torch plain": timed_decoder(
-            twin(llm), draft="none", max_tokens=most, temperature=0, beams=1
-        ),
-        "torch auto": timed_decoder(llm, max_tokens=most, temperature=0, beams=1),
-    }
-    for run in decoders.values():  # The first passes load drafts and touch fresh memory.
-        run(Case("Say hello.", "warm-up", ""))
+    decoders = race(LLM(model), model, assistant, checkpoint, accelerate(), most)
     report(interleave(decoders, cases), args.out)
 
 
