@@ -1,48 +1,23 @@
-"""Checkpoints from a mock Hub on loopback.
-
-The Hub library reads its variables on import, so each fetch is a process of its own.
-"""
+"""Checkpoints from a mock Hub on loopback."""
 
 import hashlib
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from gguf_files import random_llama, write
 
 NAME, TOKEN = "maker/model", "hf_made_up"
-FETCH = """
-import json, os, sys
-if "torch" not in sys.argv[-1]:
-    sys.modules["torch"] = None
-from foredraft.core.errors import ModelError
-from foredraft.hub.registry import open_checkpoint
-from foredraft.runtimes.native.architectures import describe
-
-try:
-    checkpoint = open_checkpoint(sys.argv[1], revision=os.environ.get("REVISION"))
-    if sys.argv[2:] == ["describe"]:
-        describe(checkpoint)
-    elif sys.argv[2:] == ["layers"]:
-        print(checkpoint.config.num_hidden_layers, len(checkpoint.tensors), end=" ")
-    elif sys.argv[2:] == ["templates"]:
-        tools = [{"type": "function", "function": {"name": "f"}}]
-        print(checkpoint.tokenizer.render([{"role": "user", "content": ""}], tools), end=" ")
-    elif sys.argv[2:]:
-        from foredraft import LLM
-
-        LLM(sys.argv[1], **json.loads(sys.argv[2]))
-    checkpoint.tensors
-    print("fetched")
-except ModelError as error:
-    print(error)
-"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -63,6 +38,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
 
+    def handle(self):
+        with suppress(ConnectionError):  # A client that has stopped waiting.
+            super().handle()
+
     do_HEAD = do_GET
 
     def log_message(self, *arguments):
@@ -72,9 +51,12 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     """Holds one model, which is public, gated or private."""
 
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.home, self.files, self.access, self.paths = home, {}, "public", []
+    allow_reuse_port = True
+
+    def __init__(self, fetchers):
+        super().__init__(fetchers.address, Handler)
+        self._fetchers, self.home = fetchers, fetchers.home
+        self.files, self.access, self.paths = {}, "public", []
         self.commit, self.tags = "c" * 40, {}  # Each tag has a commit and its files.
         self.downloads, self.running = [], threading.Event()
         self.running.set()
@@ -114,28 +96,61 @@ class Hub(ThreadingHTTPServer):
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'}, files[name]
 
     def fetch(self, *arguments, **variables):
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("HF_", "HUGGING")) and "proxy" not in name.lower()
-        }
-        own = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
-        command = [sys.executable, "-c", FETCH, *(arguments or [NAME])]
-        done = subprocess.run(
-            command, env=inherited | own | variables, capture_output=True, text=True, timeout=120
-        )
-        assert done.returncode == 0, done.stderr
-        assert len(done.stdout) < 500 + 2 * len(str(self.home))
-        (line,) = done.stdout.splitlines()
+        output = self._fetchers.fetch(arguments or [NAME], variables)
+        assert len(output) < 500 + 2 * len(str(self.home))
+        (line,) = output.splitlines()
         return line
 
     def was_asked_for(self, ending):
         return any(path.endswith(ending) for path in self.paths)
 
 
+class Fetchers:
+    """Processes of fetcher.py, which all have one Hub address and one cache folder."""
+
+    def __init__(self, address, home, stack):
+        self.address, self.home, self._stack, self._started = address, home, stack, {}
+
+    def fetch(self, arguments, variables):
+        mode = variables.get("HF_HUB_OFFLINE", "0"), "torch" in arguments[-1]
+        if mode not in self._started:
+            self._started[mode] = self._stack.enter_context(self._start(*mode))
+        process, output = self._started[mode], ""
+        print(json.dumps([arguments, variables]), file=process.stdin, flush=True)
+        while (line := process.stdout.readline()) and not line.startswith("\0"):
+            output += line
+        assert line == "\0" + "0\n"
+        return output
+
+    def _start(self, offline, with_torch):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and "proxy" not in name.lower()
+        }
+        own = {"HF_ENDPOINT": "http://{}:{}".format(*self.address), "HF_HOME": str(self.home)}
+        return subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("fetcher.py"), *["torch"] * with_torch],
+            env=inherited | own | {"HF_HUB_OFFLINE": offline},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+
+@pytest.fixture(scope="module")
+def fetchers(tmp_path_factory):
+    """A socket holds the port and does not listen, so a Hub that has stopped refuses to connect."""
+    with socket.socket() as holder, ExitStack() as stack:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield Fetchers(holder.getsockname(), tmp_path_factory.mktemp("hub") / "home", stack)
+
+
 @pytest.fixture
-def hub(checkpoint, tmp_path):
-    hub = Hub(tmp_path)
+def hub(checkpoint, fetchers):
+    shutil.rmtree(fetchers.home, ignore_errors=True)
+    hub = Hub(fetchers)
     hub.publish(checkpoint())
     yield hub
     hub.stop()
