@@ -53,10 +53,23 @@ def test_a_native_model_needs_no_torch(native, llm):
     assert json.loads(out)["token_ids"] == llm.generate("Hello", max_tokens=6).token_ids
 
 
-def test_a_gguf_file_needs_no_torch_and_no_other_file(tmp_path):
+def test_a_gguf_file_needs_no_torch_and_its_second_raw_run_no_transformers(tmp_path):
     file = write(tmp_path / "sha256-0f", *random_llama(experts=3, kinds=["q8_0"]))
-    (out,), imported, _ = in_one_process(file, GENERATE)
-    assert (len(json.loads(out)["token_ids"]), imported) == (6, [False])
+    command = [sys.executable, "-X", "importtime", "-m", "foredraft", *GENERATE, "--raw"]
+    first, second = (
+        subprocess.run(
+            [*command, "--model", file],
+            env={**os.environ, "FOREDRAFT_CACHE": str(tmp_path / "cache")},
+            capture_output=True,
+            check=True,
+        )
+        for _ in range(2)
+    )
+    tokens = [json.loads(run.stdout)["token_ids"] for run in (first, second)]
+    assert (len(tokens[0]), tokens[0]) == (6, tokens[1])
+    assert b" torch.nn\n" not in first.stderr
+    for module in (b" transformers\n", b" huggingface_hub.errors\n"):
+        assert (module in first.stderr, module in second.stderr) == (True, False)
 
 
 def test_the_audits_statistics_need_no_torch(native):

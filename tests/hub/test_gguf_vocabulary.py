@@ -1,6 +1,7 @@
 """A GGUF's vocabulary, against the tokenizer that it was made from."""
 
 import json
+import struct
 from functools import cache
 
 import pytest
@@ -8,8 +9,10 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from foredraft.hub.gguf.file import read_file
 from foredraft.hub.gguf.vocabulary import Vocabulary
 from foredraft.hub.registry import open_checkpoint
+from foredraft.hub.tokenizer import Tokenizer
 
 SAMPLE = "Grüße, 世界! Привет 12345 नमस्ते 🙂 it's\r\n\tdef f(x):  \n\n    return x**2 <|endoftext|>"
 
@@ -65,3 +68,45 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
 def test_end_tokens_that_the_file_does_not_name_are_known_by_their_spelling(tokens, ends):
     made = vocabulary(model="gpt2", tokens=[*tokens, "</s>"], token_type=[3] * len(tokens) + [1])
     assert made.end_tokens() == ends
+
+
+@pytest.mark.parametrize("stray", ["a c", "c a", "a", "ab abababab"])
+def test_a_merge_that_leads_out_of_the_vocabulary_is_ignored(stray, capfd):
+    made = vocabulary(model="gpt2", pre="gpt-2", tokens=["a", "b", "ab"], merges=[stray, "a b"])
+    assert made.tokenizer().encode("aab") == [0, 2]
+    assert not capfd.readouterr().err
+
+
+def test_it_agrees_with_transformers_on_the_tokenizer_that_it_saves(tmp_path):
+    """A token that the file names is special, even if its type is normal."""
+    values = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": ["a", "b", "ab", "<s>", "</s>", "<pad>", "<x>"],
+        "token_type": [1, 1, 1, 1, 3, 3, 4],
+        "merges": ["a b"],
+        **{"bos_token_id": 3, "eos_token_id": 4, "padding_token_id": 5, "add_bos_token": True},
+    }
+    settings = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    settings["tokenizer.chat_template"] = "{{ bos_token + messages[0].content + eos_token }}"
+    settings["tokenizer.chat_template.tool_use"] = "{{ tools | tojson }}"
+    (ours := Tokenizer(Vocabulary(settings, "file").tokenizer(), "file")).save(tmp_path)
+
+    def behaviour(each):
+        chat, text = [{"role": "user", "content": "ab"}], "a<s>ab</s><pad><x>b"
+        return (
+            [each.encode(text, 99, add_special_tokens=added) for added in (False, True)],
+            [each.render(chat, tools) for tools in (None, [{"name": "é"}])],
+            (each.decode(range(7)), each.vocabulary, each.added_tokens, each.end_token),
+        )
+
+    assert behaviour(ours) == behaviour(Tokenizer.load(tmp_path, "folder"))
+    assert behaviour(ours)[0][0] == [0, 3, 2, 4, 5, 6, 1]
+
+
+@given(strings=st.lists(st.binary(max_size=4) | st.sampled_from([b"\0" * 9, b"\xc3", b"a" * 300])))
+def test_each_string_of_an_array_is_decoded_by_itself(tmp_path_factory, strings):
+    array = b"".join(struct.pack("<Q", len(each)) + each for each in strings)
+    start = struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 0, 1, 1, b"k", 9, 8, len(strings))
+    (path := tmp_path_factory.getbasetemp() / "strings.gguf").write_bytes(start + array)
+    assert read_file(path).settings["k"] == [each.decode(errors="replace") for each in strings]

@@ -118,6 +118,13 @@ class Checkpoint(ABC):
     @cached_property
     def full_config(self) -> Any:
         """As transformers reads it, with its defaults filled in."""
+        self._require_known_type()
+        try:
+            return self._parse_config()
+        except Exception as error:
+            raise self.invalid_config(error) from error
+
+    def _require_known_type(self) -> None:
         from transformers import CONFIG_MAPPING
 
         if self.model_type not in CONFIG_MAPPING and not self.trust_remote_code:
@@ -129,10 +136,6 @@ class Checkpoint(ABC):
                 "Foredraft nor the installed transformers knows. Upgrade transformers, or pick "
                 "another model."
             )
-        try:
-            return self._parse_config()
-        except Exception as error:
-            raise self.invalid_config(error) from error
 
     def _parse_config(self) -> Any:
         from transformers import AutoConfig

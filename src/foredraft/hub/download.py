@@ -10,9 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import tqdm
+import huggingface_hub as hub  # Its parts are imported on first use, which a local model is spared.
 
 from foredraft.core.errors import ModelError, gist, shown
 
@@ -32,15 +30,17 @@ def is_path(name: str) -> bool:
 
 def small_files(name: str, with_code: bool, revision: str | None = None) -> Path | None:
     """The folder of a model's revision, with all but its weights. None if it has no config."""
+    from huggingface_hub import errors
+
     with _fetching(name, revision):
         options = _revision_options(name, revision, "config.json", has_weights)
         try:
-            config = hub.hf_hub_download(name, "config.json", tqdm_class=_NoBar, **options)
+            config = hub.hf_hub_download(name, "config.json", tqdm_class=_bar(False), **options)
         except errors.RemoteEntryNotFoundError:
             return None
         # The other files come from the config's commit, even if the branch has moved since.
         options["revision"] = Path(str(config)).parent.name
-        fetch = partial(hub.snapshot_download, name, tqdm_class=_NoBar, **options)
+        fetch = partial(hub.snapshot_download, name, tqdm_class=_bar(False), **options)
         wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
         folder = Path(str(fetch(allow_patterns=wanted, ignore_patterns="*/*")))
         try:  # The library warns if no file matches, so one that does is named too.
@@ -52,25 +52,27 @@ def small_files(name: str, with_code: bool, revision: str | None = None) -> Path
 
 def weights_file(name: str, revision: str, file: str, progress: bool) -> None:
     """Nothing happens if the Hub has no such file."""
+    from huggingface_hub import errors
+
     with _fetching(name), suppress(errors.RemoteEntryNotFoundError):
-        hub.hf_hub_download(name, file, revision=revision, tqdm_class=tqdm if progress else _NoBar)
+        hub.hf_hub_download(name, file, revision=revision, tqdm_class=_bar(progress))
 
 
 def one_file(name: str, file: str, revision: str | None, progress: bool) -> Path:
     with _fetching(name, revision):
-        bar = tqdm if progress else _NoBar
+        bar = _bar(progress)
         return Path(str(hub.hf_hub_download(name, file, revision=revision, tqdm_class=bar)))
 
 
 def adapter_files(name: str, files: Sequence[str], progress: bool) -> Path | None:
     """The folder with those of the files that the Hub has. None if it lacks the first."""
+    from huggingface_hub import errors
+
     folder = None
     with _fetching(name), suppress(errors.RemoteEntryNotFoundError):
         options = _revision_options(name, None, files[-1], lambda _: True)
         for file in files:
-            path = hub.hf_hub_download(
-                name, file, tqdm_class=tqdm if progress else _NoBar, **options
-            )
+            path = hub.hf_hub_download(name, file, tqdm_class=_bar(progress), **options)
             folder = Path(str(path)).parent
             options["revision"] = folder.name
     return folder
@@ -129,9 +131,14 @@ def _revision_options(
     return {"revision": latest if latest == folder.name else revision}
 
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+def _bar(visible: bool) -> Any:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+    return tqdm if visible else NoBar
 
 
 @contextmanager
@@ -143,6 +150,8 @@ def _fetching(name: str, revision: str | None = None) -> Iterator[None]:
 
 
 def _explain(name: str, revision: str | None, error: BaseException) -> str:
+    from huggingface_hub import errors
+
     cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
     if isinstance(cause, errors.HFValidationError):

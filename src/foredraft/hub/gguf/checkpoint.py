@@ -18,6 +18,7 @@ from foredraft.hub.gguf.file import MAGIC, Widened
 from foredraft.hub.gguf.settings import Settings
 from foredraft.hub.gguf.shards import read_shards
 from foredraft.hub.gguf.vocabulary import Vocabulary
+from foredraft.hub.saved_config import parsed_once
 from foredraft.hub.tensors import Tensor
 from foredraft.hub.tokenizer import Tokenizer
 
@@ -57,10 +58,19 @@ class GgufCheckpoint(Checkpoint):
             return config_of(self._architecture, settings, self._file.tensors)
 
     def _parse_config(self) -> Any:
-        config = super()._parse_config()
-        if divisors := self._file.tensors.get("rope_freqs.weight"):  # transformers knows none.
-            config.rope_parameters["frequency_factors"] = factors(divisors)
-        return config
+        tensor = self._file.tensors.get("rope_freqs.weight")
+        divisors, parse_stored = tensor and factors(tensor), super()._parse_config
+
+        def parse() -> Any:
+            config = parse_stored()
+            if divisors:  # transformers knows none.
+                config.rope_parameters["frequency_factors"] = divisors
+            return config
+
+        return parsed_once((self.stored_config, divisors), parse)
+
+    def _require_known_type(self) -> None:
+        """`CONFIGS` gives only types that transformers knows."""
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

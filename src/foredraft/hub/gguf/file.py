@@ -3,6 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -100,13 +101,14 @@ class _Reader(gguf.GGUFReader):
         self._strings += count
         if self._strings > _MAX_STRINGS:
             raise ValueError(f"its header claims {self._strings:,} strings")
-        data, strings = memoryview(self.data)[:_MAX_HEADER_BYTES], []  # type: ignore[arg-type]
-        for _ in range(count):
-            start = at + _LENGTH.size
-            if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
-                self._require_within(max(start, at))
-            strings.append(str(data[start:at], "utf-8", "replace"))
-        return strings, at
+        data = memoryview(self.data)[:_MAX_HEADER_BYTES]  # type: ignore[arg-type]
+        starts, length_at, size = [at], _LENGTH.unpack_from, _LENGTH.size
+        try:
+            starts += [at := at + size + length_at(data, at)[0] for _ in range(count)]
+        except (struct.error, OverflowError):
+            at += size
+        self._require_within(at)
+        return _decoded(data, starts), at
 
     def _require_within(self, end: int) -> None:
         if end > len(self.data):
@@ -116,6 +118,17 @@ class _Reader(gguf.GGUFReader):
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         self.entries = fields
+
+
+def _decoded(data: memoryview, starts: list[int]) -> list[str]:
+    """The strings between the offsets, each after its length. One call decodes them all."""
+    text = np.frombuffer(data[starts[0] : starts[-1]], np.uint8).copy()
+    lengths = np.array(starts[:-1], np.int64) - starts[0]
+    for byte in range(_LENGTH.size):
+        text[lengths + byte] = 0
+    if len(text) - np.count_nonzero(text) == _LENGTH.size * len(lengths):  # No string has a NUL.
+        return str(text.data, "utf-8", "replace").split("\0" * _LENGTH.size)[1:]
+    return [str(data[a + _LENGTH.size : b], "utf-8", "replace") for a, b in pairwise(starts)]
 
 
 def _check_start(path: Path) -> None:

@@ -74,8 +74,10 @@ def _matches(files: Collection[str], quant: str) -> list[str]:
 
 def _downloaded(name: str, quant: str, revision: str | None) -> tuple[str, Path] | None:
     """The commit and the first file, if all the files are in the cache."""
+    from huggingface_hub.errors import CacheNotFound
+
     snapshots = []
-    with suppress(hub.errors.CacheNotFound, OSError):
+    with suppress(CacheNotFound, OSError):
         repos = (each for each in hub.scan_cache_dir().repos if each.repo_id == name)
         snapshots = [snapshot for repo in repos for snapshot in repo.revisions]
     for each in sorted(snapshots, key=lambda each: ("main" not in each.refs, -each.last_modified)):

@@ -1,7 +1,8 @@
-"""A GGUF's vocabulary as a tokenizer of transformers, which gives the ids that llama.cpp gives."""
+"""A GGUF's vocabulary as a tokenizer, which gives the ids that llama.cpp gives."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
@@ -11,6 +12,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from foredraft.core.errors import ModelError, shown
 from foredraft.hub.gguf.pretokenizers import PRETOKENIZERS
 from foredraft.hub.gguf.settings import Settings
+from foredraft.hub.gguf.tokenizer import GgufTokenizer
 
 _SPACE = "\u2581"  # As SentencePiece writes it.
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -51,9 +53,7 @@ class Vocabulary:
         ends = [*map(self.token, ("eos", "eot", "eom")), *spelled.values()]
         return [token for token in dict.fromkeys(ends) if token is not None]
 
-    def tokenizer(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
-
+    def tokenizer(self) -> GgufTokenizer:
         size = len(self._tokens)
         while size > 1 and self._types[size - 1] == TokenType.UNUSED:  # They pad the embedding.
             size -= 1
@@ -64,11 +64,8 @@ class Vocabulary:
         backend.post_processor = self._framing(adds_bos)
         roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
         named = {f"{key}_token": self.token(role) for key, role in roles.items()}
-        return PreTrainedTokenizerFast(
-            tokenizer_object=backend,
-            chat_template=self._templates(),
-            **{key: self._tokens[i] for key, i in named.items() if i is not None and i < size},
-        )
+        texts = {key: self._tokens[i] for key, i in named.items() if i is not None and i < size}
+        return GgufTokenizer(backend, texts, self._templates())
 
     def _byte_pairs(self, ids: dict[str, int]) -> tuple[Any, bool]:
         s = self._settings
@@ -79,10 +76,7 @@ class Vocabulary:
             )
         if (pre := PRETOKENIZERS.get(family or "default")) is None:
             raise self._unknown("pre-tokenizer", family)
-        pairs = (merge.partition(" ") for merge in s.require("merges", list))
-        # The library panics at a merge that leads out of the vocabulary.
-        merges = [(a, b) for a, _, b in pairs if a in ids and b in ids and a + b in ids]
-        backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.whole_words))
+        backend = tokenizers.Tokenizer(_bpe(ids, s.require("merges", list), pre.whole_words))
         if s.get("normalizer.nfc", False):
             backend.normalizer = normalizers.NFC()
         cuts = [pre_tokenizers.Split(Regex(each), "isolated") for each in pre.patterns]
@@ -142,3 +136,18 @@ class Vocabulary:
             f"{self._name} has the {what} {shown(kind)}, which Foredraft does not know. Give this "
             "model in the transformers format."
         )
+
+
+def _bpe(ids: dict[str, int], merges: list[str], whole_words: bool) -> Any:
+    """Without the merges that lead out of the vocabulary. They are rare, and slow to look for."""
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    # The library refuses such a merge, but panics if it is also longer than every token.
+    if _most_bytes(merges) - len(" ") <= _most_bytes(ids):
+        with suppress(Exception):
+            return models.BPE(ids, pairs, ignore_merges=whole_words)
+    pairs = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+    return models.BPE(ids, pairs, ignore_merges=whole_words)
+
+
+def _most_bytes(texts: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
