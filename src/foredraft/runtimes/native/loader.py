@@ -24,11 +24,11 @@ from foredraft.runtimes.native.encoder import (
 )
 from foredraft.runtimes.native.graph import EncoderDecoder, Graph
 from foredraft.runtimes.native.longrope import LongRopeModel
+from foredraft.runtimes.native.matrices import WEIGHT_FORMATS as WEIGHT_FORMATS
 from foredraft.runtimes.native.matrices import MatrixLoader
 from foredraft.runtimes.native.model import NativeModel, SourceEncoder
 from foredraft.runtimes.native.weights import Weights
 
-WEIGHT_FORMATS = ("stored", "int8", "int4")
 KV_FORMATS = {"float32": Format.f32, "float16": Format.f16, "int8": Format.int8}
 
 

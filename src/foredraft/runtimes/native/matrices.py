@@ -12,6 +12,8 @@ from foredraft._native import Format, Matrix
 from foredraft.hub.tensors import Tensor, narrow, widen
 from foredraft.runtimes.native.weights import Weights
 
+WEIGHT_FORMATS = ("stored", "int8", "int4")
+
 _CHUNK_BYTES = 1 << 22
 _SAMPLED_ROWS = 4
 
