@@ -39,6 +39,16 @@ function(add_kernels name)
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
+# A second set that shares the code of `base` (formats/table.h), if the assembler knows `assembly`.
+include(CheckCXXSourceCompiles)
+function(extend_kernels base name assembly)
+  check_cxx_source_compiles("int main() { asm(R\"(${assembly})\"); }" has_${name})
+  if(has_${name})
+    target_compile_definitions(kernels_${base} PRIVATE FOREDRAFT_EXTENSION=${name})
+    target_compile_definitions(core PRIVATE FOREDRAFT_HAS_EXTENSION)
+  endif()
+endfunction()
+
 add_kernels(portable -DFOREDRAFT_PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
@@ -51,6 +61,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(runs_avx512 OR NOT FOREDRAFT_SANITIZE)
     add_kernels(avx512 ${avx512})
     add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+    extend_kernels(avx512_vnni avx512_bf16 "vdpbf16ps %zmm2, %zmm1, %zmm0")
     target_compile_definitions(core PRIVATE FOREDRAFT_HAS_AVX512)
   endif()
   include(CheckCXXCompilerFlag)
@@ -62,6 +73,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)
   add_kernels(neon_dot -march=armv8.2-a+dotprod)
+  set(CMAKE_REQUIRED_FLAGS -march=armv8.2-a+dotprod)
+  extend_kernels(neon_dot neon_i8mm_bf16 "
+    .arch_extension i8mm
+    .arch_extension bf16
+    smmla v0.4s, v1.16b, v2.16b
+    bfdot v0.4s, v1.8h, v2.8h")
+  unset(CMAKE_REQUIRED_FLAGS)
 endif()
 
 if(FOREDRAFT_MODULE)

@@ -156,6 +156,15 @@ def test_each_kv_cache_is_exact_to_its_own_plain_decoding(convert):
         LLM(folder, kv_cache="int8", runtime="torch")
 
 
+def test_bfloat16_mode_leaves_quantized_weights_as_they_are(convert, caplog):
+    file, _ = convert(lambda name: "q4_1", **WIDE)
+    llm = LLM(file, runtime="native", dtype="bfloat16", draft="none")
+    np.testing.assert_array_equal(
+        prefill(llm._runner.target, text(9)), prefill(load(file), text(9))
+    )
+    assert "multiplied as integers" in caplog.text
+
+
 def test_torch_is_refused_with_the_reason(convert):
     with pytest.raises(InputError, match=r"only the native runtime reads\. Remove dtype"):
         LLM(convert(lambda name: "f32")[0], dtype="float32")

@@ -32,6 +32,9 @@ Format format_named(const std::string& name) {
 
 bool is_quantized(Format format) { return traits_of(format).arithmetic != Arithmetic::floats; }
 
+// A CPU's bfloat16 instructions round their sums in their own way.
+bool rounds_to_bf16(Format format) { return format == format_named("bf16_dot"); }
+
 // The standard distributions differ between libraries.
 class Random {
  public:
@@ -246,11 +249,13 @@ int main() {
       const Format format = Format(index);
       Model model(kernels->name, format, 3);
       const Floats logits = prefill(model);
-      // A last bit can tip the rounding of a quantized input.
-      expect(relative_error(logits, references[index]) < (is_quantized(format) ? 3e-2 : 1e-5),
-             kernels->name, format, "the logits are far from those of the portable kernels");
+      // A last bit can tip the rounding of an input.
+      const double tolerance = is_quantized(format) ? 3e-2 : rounds_to_bf16(format) ? 1e-2 : 1e-5;
+      expect(relative_error(logits, references[index]) < tolerance, kernels->name, format,
+             "the logits are far from those of the portable kernels");
       expect(speculate(model) == logits, kernels->name, format,
              "a tree and a prefill give different bits");
+      if (rounds_to_bf16(format)) continue;
       for (float logit : logits) digest = (digest ^ bits_in(logit)) * 0x100000001b3u;
     }
     std::printf("%s %016llx\n", kernels->name, static_cast<unsigned long long>(digest));

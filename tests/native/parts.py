@@ -16,7 +16,7 @@ KERNELS = _native.available_kernels()
 VECTOR_KERNELS = [name for name in KERNELS if name != "portable"]
 QUANTIZED_AT_LOAD = (Format.int8, Format.int4)
 BLOCK_FORMATS = [format for format in Format if format.stored_block > 1]
-QUANTIZED = (*QUANTIZED_AT_LOAD, *BLOCK_FORMATS)
+QUANTIZED = (*QUANTIZED_AT_LOAD, *BLOCK_FORMATS, Format.bf16_dot)  # Their inputs are rounded.
 CACHE_FORMATS = (Format.f32, Format.f16, Format.int8)
 
 every_kernel_set = pytest.mark.parametrize("kernels", KERNELS)
@@ -43,7 +43,7 @@ def stored(values, format):
     if format in BLOCK_FORMATS:
         rows = quantize(values, format.name)
         return rows, dequantize(rows, format.name).astype(float)
-    if format == Format.bf16:
+    if format in (Format.bf16, Format.bf16_dot):
         bits = (values.view(np.uint32) >> 16).astype(np.uint16)
         return bits.view(np.uint8), (bits.astype(np.uint32) << 16).view(np.float32).astype(float)
     narrow = values.astype(np.float16 if format == Format.f16 else np.float32)

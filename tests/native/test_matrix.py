@@ -25,7 +25,7 @@ from foredraft._native import Format
 # Rounding normal values to 255 or 16 levels a block leaves about 0.6% or 9%. The weights of
 # GGUF's types are exact, so only their inputs are rounded.
 TOLERANCE = dict.fromkeys(Format, 2e-6) | {Format.int8: 0.015, Format.int4: 0.12}
-TOLERANCE |= dict.fromkeys(BLOCK_FORMATS, 0.01)
+TOLERANCE |= dict.fromkeys(BLOCK_FORMATS, 0.01) | {Format.bf16_dot: 0.004}
 SHAPES = [(16, 64), (17, 1), (31, 63), (33, 65), (50, 129), (100, 200), (37, 1101)]
 
 
@@ -63,6 +63,17 @@ def test_token_has_the_same_bits_in_a_pass_of_any_size(kernels, format):
 
 
 @every_kernel_set
+def test_bfloat16_product_rounds_its_inputs_to_nearest_even(kernels):
+    x = normal(13, 333)
+    x.view(np.uint32)[:, ::2] &= 0xFFFF8000  # Half of these are ties.
+    fraction, exponent = np.frexp(x.astype(float))
+    rounded = np.ldexp(np.rint(fraction * 256), exponent - 8)
+    made, exact = matrix(runtime(kernels), Format.bf16_dot, normal(37, 333))
+    found = run(runtime(kernels), _native.linear(made, [], False), x)
+    assert error(found, rounded @ exact.T) < 1e-5 < error(found, x @ exact.T)
+
+
+@every_kernel_set
 @every_format
 def test_bias_and_residual_are_added_to_the_product(kernels, format):
     made, _ = matrix(runtime(kernels), format, rows_for(format, 45, 70))
@@ -75,9 +86,11 @@ def test_bias_and_residual_are_added_to_the_product(kernels, format):
 @pytest.mark.skipif(len(VECTOR_KERNELS) < 2, reason="this CPU runs one vector kernel set")
 @every_format
 def test_vector_kernel_sets_give_a_product_the_same_bits(format):
+    # A CPU's bfloat16 instructions round their sums in their own way.
+    names = [name for name in VECTOR_KERNELS if format != Format.bf16_dot or "bf16" not in name]
     for outputs, inputs in SHAPES:
         weights, x = rows_for(format, outputs, inputs), rows_for(format, 29, inputs)
-        first, *others = (product(name, format, weights, x)[0] for name in VECTOR_KERNELS)
+        first, *others = (product(name, format, weights, x)[0] for name in names)
         assert all(same_bits(first, other) for other in others), (outputs, inputs)
 
 

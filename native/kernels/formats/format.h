@@ -31,6 +31,8 @@ struct FormatDefaults {
   static constexpr std::nullptr_t pack = nullptr, quantize = nullptr;
   // From this many tiles on (0: never), a chunk is widened once and multiplied as `Wide`.
   static constexpr int kWideningTiles = 0;
+  // What takes its place in an extended kernel set (table.h): the same layout, with other kernels.
+  using Extended = void;
   // Undoes, in one widened block of a row, what `quantize` did before it rounded.
   static void restore(float* /* row */, const float* /* channel_scales */, int /* first_input */) {}
 };
@@ -89,12 +91,16 @@ constexpr FormatKernels kernels_of() {
 
 // Formats are numbered in the order in which they are registered.
 template <int Index>
-struct Registered;
+struct Registration;
+template <int Index>
+using Registered = typename Registration<Index>::Format;
 constexpr int kFirstRegistration = __COUNTER__ + 1;
 
-#define REGISTER_FORMAT(F) \
-  template <>              \
-  struct Registered<__COUNTER__ - kFirstRegistration> : F {}
+#define REGISTER_FORMAT(F)                                \
+  template <>                                             \
+  struct Registration<__COUNTER__ - kFirstRegistration> { \
+    using Format = F;                                     \
+  }
 
 }  // namespace
 }  // namespace foredraft

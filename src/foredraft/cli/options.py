@@ -46,7 +46,10 @@ class SharedOptions:
     kv_cache: Annotated[str, _model("auto, float32, float16 or int8.")] = "auto"
     runtime: Annotated[str, _model("auto, native or torch.")] = "auto"
     device: Annotated[str | None, _model("For torch: cpu, cuda, cuda:1, mps...")] = None
-    dtype: Annotated[str | None, _model("For torch: float32, bfloat16 or float16.")] = None
+    dtype: Annotated[
+        str | None,
+        _model("float32, bfloat16 or float16. It selects torch, unless --runtime is native."),
+    ] = None
     device_map: Annotated[str | None, _model("For torch: auto, to spread a large model.")] = None
     trust_remote_code: Annotated[
         bool,

@@ -15,14 +15,17 @@ from foredraft.core.errors import (
     TorchMissingError,
     UnsupportedError,
     require_one_of,
+    shown,
 )
 from foredraft.core.machine import usable_cores
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.config_only import ConfigOnlyCheckpoint
 from foredraft.options.checks import number
 from foredraft.runtimes.native import loader as native
+from foredraft.runtimes.native.matrices import BFLOAT16
 
 RUNTIMES = ("auto", "native", "torch")
+_NATIVE_DTYPES = ("float32", BFLOAT16)
 
 log = logging.getLogger("foredraft")
 
@@ -47,14 +50,34 @@ class RuntimeOptions:
                 f"{prefix}{option} is for the torch runtime, but {prefix}runtime is native, which "
                 "runs on the CPU. Leave one of them out."
             )
+        if self.runtime == "native" and self.dtype is not None:
+            if self.dtype_name not in _NATIVE_DTYPES:
+                raise InputError(
+                    f"The native runtime multiplies in float32 or bfloat16, not {shown(self.dtype)}"
+                    ". Set dtype to one of those, or runtime to torch."
+                )
+            if self.weights != "stored":
+                raise InputError(
+                    f"{self.weights} weights are multiplied as integers, not in {self.dtype_name}. "
+                    "Remove dtype or weights."
+                )
         return self
+
+    @property
+    def dtype_name(self) -> str | None:
+        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def native_weights(self) -> str:
+        """What the native loader is asked for."""
+        return BFLOAT16 if self.dtype_name == BFLOAT16 else self.weights
 
     @property
     def torch_option(self) -> str | None:
         """The name of an option that is set and that only torch implements."""
         given = {
             "device": None if str(self.device) == "cpu" else self.device,
-            "dtype": self.dtype,
+            "dtype": None if self.runtime == "native" else self.dtype,
             "device_map": self.device_map,
         }
         return next((name for name, value in given.items() if value is not None), None)
@@ -127,7 +150,7 @@ class Runtimes:
         if options.runtime == "torch" or options.torch_option or checkpoint.module is not None:
             return 0
         try:
-            loader = native.NativeLoader(ConfigOnlyCheckpoint(checkpoint), options.weights)
+            loader = native.NativeLoader(ConfigOnlyCheckpoint(checkpoint), options.native_weights)
         except ModelError:  # `spec` will report the error.
             return 0
         # A draft may share the target's encoder.
@@ -138,10 +161,26 @@ class Runtimes:
     ) -> ModelSpec:
         target_loader = target.native_loader if target else None
         loader = native.NativeLoader(
-            checkpoint, options.weights, target is not None, target_loader, options.kv_cache
+            checkpoint, options.native_weights, target is not None, target_loader, options.kv_cache
         )
+        if options.native_weights == BFLOAT16:
+            self._warn_of_bfloat16(checkpoint)
         load = partial(loader.load, self._core)
         return ModelSpec(checkpoint, loader.bytes, loader.pass_bytes, load, loader)
+
+    def _warn_of_bfloat16(self, checkpoint: Checkpoint) -> None:
+        if any(tensor.is_quantized for tensor in checkpoint.tensors.values() if tensor.is_readable):
+            log.warning(
+                "%s has quantized weights, which are multiplied as integers. dtype applies only "
+                "to its float matrices, if it has any.",
+                checkpoint.name,
+            )
+        elif not self.kernels.endswith("_bf16"):
+            log.warning(
+                "This CPU's kernels (%s) have no bfloat16 instructions. Inputs are rounded to "
+                "bfloat16 all the same, but the products are no faster than in float32.",
+                self.kernels,
+            )
 
     def _torch_spec(
         self,
@@ -160,8 +199,8 @@ class Runtimes:
         from foredraft.runtimes.torch.loader import Placement, TorchLoader
 
         device = None if options.device is None else str(options.device)
-        dtype = None if options.dtype is None else str(options.dtype).removeprefix("torch.")
-        loader = TorchLoader(checkpoint, Placement(device, dtype, options.device_map, threads))
+        placement = Placement(device, options.dtype_name, options.device_map, threads)
+        loader = TorchLoader(checkpoint, placement)
         if reason:
             log.warning("%s It will run on torch.", reason)
         return ModelSpec(checkpoint, loader.bytes, loader.size, loader.load, device=loader.device)

@@ -13,7 +13,9 @@ from foredraft.hub.tensors import Tensor, narrow, widen
 from foredraft.runtimes.native.weights import Weights
 
 WEIGHT_FORMATS = ("stored", "int8", "int4")
+BFLOAT16 = "bfloat16"  # In place of a weight format: weights and inputs are rounded to bfloat16.
 
+_BF16_DOT = Format["bf16_dot"]
 _CHUNK_BYTES = 1 << 22
 _SAMPLED_ROWS = 4
 
@@ -25,7 +27,7 @@ class _InexactError(Exception):
 class MatrixLoader:
     def __init__(self, asked: str, requantize: bool) -> None:
         """Without `requantize`, tensors that are stored quantized keep their format."""
-        self.quantizes = asked != "stored"
+        self.quantizes = asked not in ("stored", BFLOAT16)
         self._asked, self._requantize = asked, requantize
         self._exact_formats: dict[Weights, Format] = {}
 
@@ -50,13 +52,16 @@ class MatrixLoader:
         format = self._format(weights)
         matrix = Matrix(runtime, format, weights.outputs, weights.inputs, channel_scales)
         with suppress(_InexactError):
-            _fill(matrix, weights, self._exact_format(weights), readers)
+            source = format if format == _BF16_DOT else self._exact_format(weights)
+            _fill(matrix, weights, source, readers)
             return matrix
         del matrix
         self._exact_formats[weights] = Format.f32
         return self.load(weights, runtime, channel_scales, readers)
 
     def _format(self, weights: Weights) -> Format:
+        if self._asked == BFLOAT16 and not (weights.exact or weights.tensors[0].is_quantized):
+            return _BF16_DOT
         exact = self._exact_format(weights)
         if not self.quantizes or weights.exact:
             return exact
@@ -97,8 +102,10 @@ def _encoded(values: NDArray[np.float32], format: Format) -> NDArray[np.uint8] |
 
 
 def _read_as(tensor: Tensor, format: Format, first: int, end: int) -> NDArray[np.uint8]:
-    if tensor.format == format:
+    if tensor.format == (Format.bf16 if format == _BF16_DOT else format):
         return tensor.read(first, end)
+    if format == _BF16_DOT:
+        return narrow(tensor.values(first, end), Format.bf16)
     if (rows := _encoded(tensor.values(first, end), format)) is None:
         raise _InexactError
     return rows
