@@ -22,23 +22,32 @@ constexpr int kByteOffset = 0;
 
 #ifdef DOT_PAIRS
 typedef int8_t I8 __attribute__((vector_size(kWidth * 4)));
+typedef int16_t I16 __attribute__((vector_size(kWidth * 4)));
 
 #ifdef SIMD_AVX512
 INLINE I32 pair_products(I32 a, I32 b) { return (I32)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-INLINE I32 add_halves(I32 a) { return (I32)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
+INLINE I32 multiply_halves(I32 a, I32 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE U32 shuffle_bytes(U32 a, U32 from) {
+  return (U32)_mm512_shuffle_epi8((__m512i)a, (__m512i)from);
+}
 INLINE I32 magnitudes(I32 a) { return (I32)_mm512_abs_epi8((__m512i)a); }
 INLINE I32 with_signs(I32 a, I32 of) { return (I32)((I8)of < 0 ? -(I8)a : (I8)a); }
 #else
 INLINE I32 pair_products(I32 a, I32 b) { return (I32)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-INLINE I32 add_halves(I32 a) { return (I32)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+INLINE I32 multiply_halves(I32 a, I32 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE U32 shuffle_bytes(U32 a, U32 from) {
+  return (U32)_mm256_shuffle_epi8((__m256i)a, (__m256i)from);
+}
 INLINE I32 magnitudes(I32 a) { return (I32)_mm256_abs_epi8((__m256i)a); }
 INLINE I32 with_signs(I32 a, I32 of) { return (I32)_mm256_sign_epi8((__m256i)a, (__m256i)of); }
 #endif
+INLINE I32 add_halves(I32 a) { return multiply_halves(a, splat(0x00010001)); }
 #endif
 
-// On x86 the sums are added in assembly, or GCC would copy, reorder and spill them.
+// On x86 the sums are added in assembly, or GCC would copy, reorder and spill them. If the caller
+// knows that `sum` is zero, that saves the addition.
 template <Arithmetic A>
-INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
+INLINE I32 dot(I32 sum, I32 weights, I32 inputs, [[maybe_unused]] bool from_zero = false) {
 #if defined(DOT_VNNI)
 #ifdef SIMD_AVX512
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
@@ -50,9 +59,11 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
   if constexpr (A == Arithmetic::nibbles) {
     // Two 16-bit sums a lane. They may wrap on the way, but must end in range: so a block's inputs
     // times its largest weight, less the offset, must not pass 512.
+    if (from_zero) return pair_products(weights, inputs);
     asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pair_products(weights, inputs)));
   } else {
     const I32 products = pair_products(magnitudes(weights), with_signs(inputs, weights));
+    if (from_zero) return add_halves(products);
     asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(products)));
   }
   return sum;
@@ -69,6 +80,44 @@ INLINE I32 dot(I32 sum, I32 weights, I32 inputs) {
   return sum;
 #endif
 }
+
+// How many inputs a sum of `nibbles` may take, with weights up to this far from their offset.
+constexpr int longest_run([[maybe_unused]] int largest_weight) {
+#ifdef DOT_PAIRS
+  return largest_weight <= 16 ? 32 : 16;
+#else
+  return 32;
+#endif
+}
+
+// A sum of `nibbles` times an integer scale, plus earlier ones. It must stay under 2^24, so that it
+// is exact as a float too. `sum_scale` makes the scale from byte `index` of each word.
+#ifdef DOT_PAIRS
+using Weighted = I32;
+
+template <bool Signed>
+INLINE U32 sum_scale(U32 word, int index) {
+  // Into both halves of the word. A position with its top bit set gives zero.
+  const uint32_t unit = Signed ? 0x01000100u : 0x00010001u;
+  U32 from;
+  UNROLL for (int i = 0; i < kWidth; ++i) from[i] = (i % 4 * 4 + index) * unit | ~(unit * 0xffu);
+  const U32 both = shuffle_bytes(word, from);
+  return Signed ? (U32)((I16)both >> 8) : both;
+}
+INLINE Weighted weigh(I32 sum, U32 scale) { return multiply_halves(sum, (I32)scale); }
+INLINE Weighted weigh(I32 sum, U32 scale, Weighted earlier) { return weigh(sum, scale) + earlier; }
+#else
+using Weighted = F32;
+
+template <bool Signed>
+INLINE U32 sum_scale(U32 word, int index) {
+  return (U32)signed_byte(word, index);
+}
+INLINE Weighted weigh(I32 sum, U32 scale) { return to_float(sum) * (F32)scale; }
+INLINE Weighted weigh(I32 sum, U32 scale, Weighted earlier) {
+  return fma(to_float(sum), (F32)scale, earlier);
+}
+#endif
 
 // `front` totals a block's inputs 4n and 4n + 1, and `back` the others.
 struct InputTotals {

@@ -36,6 +36,26 @@ INLINE void prefetch_line(const Tile& tile, size_t& offset) {
   offset += tile.prefetch_step;
 }
 
+// Calls add(t, v, input(t), weight(v)) for a whole tile, with the shorter side held in registers.
+template <int T, int V, class Input, class Weight, class Add>
+INLINE void each_product(Input input, Weight weight, Add add) {
+  if constexpr (T < V) {
+    decltype(input(0)) inputs[T];
+    UNROLL for (int t = 0; t < T; ++t) inputs[t] = input(t);
+    UNROLL for (int v = 0; v < V; ++v) {
+      const auto weights = weight(v);
+      UNROLL for (int t = 0; t < T; ++t) add(t, v, inputs[t], weights);
+    }
+  } else {
+    decltype(weight(0)) weights[V];
+    UNROLL for (int v = 0; v < V; ++v) weights[v] = weight(v);
+    UNROLL for (int t = 0; t < T; ++t) {
+      const auto inputs = input(t);
+      UNROLL for (int v = 0; v < V; ++v) add(t, v, inputs, weights[v]);
+    }
+  }
+}
+
 // Both panels at once where the registers allow, and otherwise one after the other.
 template <class F, int T>
 void run_tile(Tile tile) {

@@ -23,6 +23,8 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
+#define FLATTEN \
+  __attribute__((flatten))  // Inlines lambdas early, so what they capture is not in memory.
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #ifdef FOREDRAFT_SANITIZE  // Unrolled loops take minutes to compile with every access checked.
 #define UNROLL
@@ -99,6 +101,7 @@ INLINE F32 select(I32 mask, F32 yes, F32 no) {
 }
 INLINE F32 absolute(F32 x) { return (F32)((U32)x & 0x7fffffffu); }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+INLINE F32 to_float(F32 x) { return x; }
 
 // Both give b when a is NaN.
 #if defined(SIMD_AVX512)
@@ -193,6 +196,14 @@ INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
 #endif
 }
 
+// Byte `index` % 4 of each word.
+INLINE F32 unsigned_byte(U32 word, int index) {
+  return to_float((I32)(word >> index % 4 * 8 & 0xffu));
+}
+INLINE F32 signed_byte(U32 word, int index) {
+  return to_float((I32)(word << (24 - index % 4 * 8)) >> 24);
+}
+
 // Saturates at the largest finite value. A NaN stays one, which `clamp` would not let it.
 INLINE U16 to_f16(F32 x) {
   x = smaller(splat(65504.0f), larger(splat(-65504.0f), x));
@@ -272,6 +283,12 @@ INLINE F32 exponential(F32 input) {
 
 // Stops the compiler from carrying values from memory in registers across this point.
 INLINE void reload() { asm volatile("" ::: "memory"); }
+
+// Makes `reload` apply to a local variable, so that it leaves the registers to others.
+template <class T>
+INLINE void keep_in_memory(T& value) {
+  asm volatile("" : : "r"(&value) : "memory");
+}
 
 // The address may lie outside any object, hence the arithmetic on integers.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address)); }

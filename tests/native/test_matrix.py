@@ -58,7 +58,7 @@ def test_token_has_the_same_bits_in_a_pass_of_any_size(kernels, format):
     assert error(alone, x @ exact.T) < TOLERANCE[format]
     # The block formats share the code that divides a pass, so one of them tries every size.
     few = format in BLOCK_FORMATS and format != Format.q4_1
-    for rows in [*range(1, 14), 133] if few else range(1, 141):
+    for rows in [*range(1, 21), 133] if few else range(1, 141):
         assert same_bits(run(runtime(kernels), operation, x[:rows]), alone[:rows]), rows
 
 

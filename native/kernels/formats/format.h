@@ -77,7 +77,7 @@ void multiply(const Product& product) {
 template <class F>
 constexpr FormatKernels kernels_of() {
   static_assert(F::kBlock % kLanes == 0, "a block is whole vectors");
-  static_assert(kPadding % F::kBlock == 0,
+  static_assert(kPadding % F::kBlock == 0 || F::kBlock == F::kStored.inputs,
                 "the whole blocks of a row must fit in activations of its width");
   return {
       {F::kName, F::kArithmetic, F::kStored, F::kBlock, sizeof(typename F::Inputs), F::panel_bytes},

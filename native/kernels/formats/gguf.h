@@ -1,26 +1,16 @@
-// GGUF's quantized types, as blocks.h wants them described. Each comment lists a stored block's
-// fields, with their sizes in bytes.
+// GGUF's quantized types, as blocks.h and super_blocks.h want them described. Each comment lists a
+// stored block's fields, with their sizes in bytes.
 #pragma once
 
 #include "blocks.h"
+#include "super_blocks.h"
 
 namespace foredraft {
 namespace {
 
-// In every byte, `count` bits move from bit `from` to bit `to`, and the others are cleared.
-INLINE U32 bits(U32 word, int from, int count, int to = 0) {
-  const U32 moved = from >= to ? word >> (from - to) : word << (to - from);
-  return moved & ((1u << count) - 1) * 0x01010101u << to;
-}
-
-// Byte `index` % 4 of each word.
-INLINE F32 unsigned_byte(U32 word, int index) {
-  return to_float((I32)(word >> index % 4 * 8 & 0xffu));
-}
-
 // The nibbles of inputs k to k + 3, where each run of `run` bytes holds that many inputs in its low
 // halves and as many more in its high halves.
-INLINE U32 nibbles(const Lanes& lanes, int offset, int k, int run = 16) {
+INLINE U32 nibbles(const Lanes& lanes, int offset, unsigned k, unsigned run = 16) {
   return bits(lanes.word(offset + k / (2 * run) * run + k % run), k / run % 2 * 4, 4);
 }
 
@@ -36,6 +26,8 @@ INLINE U32 single_bits(const Lanes& lanes, int offset, int k, int to) {
 
 struct Described {
   static constexpr int kZero = 0, kCentre = 0;
+  static constexpr Arithmetic kArithmetic = Arithmetic::nibbles;
+  static constexpr bool kHasMinimum = false;
   static INLINE void reorder(char*) {}
   static INLINE F32 scale(const Lanes& lanes, int) { return lanes.half(0); }
   static INLINE F32 minimum(const Lanes&, int) { return F32{}; }
@@ -46,7 +38,7 @@ struct Q8_0 : Described {
   static constexpr const char* kName = "q8_0";
   static constexpr StoredBlock kStored{32, 34};
   static constexpr Words kWords{2, 34, 2};
-  using S = Scheme<32, false, Arithmetic::bytes>;
+  static constexpr Arithmetic kArithmetic = Arithmetic::bytes;
   static INLINE U32 levels(const Lanes& lanes, int k) { return lanes.word(2 + k); }
 };
 
@@ -56,7 +48,6 @@ struct Q4_0 : Described {
   static constexpr StoredBlock kStored{32, 18};
   static constexpr Words kWords{2, 18, 2};
   static constexpr int kZero = 8, kCentre = 8;
-  using S = Scheme<32, false>;
   static INLINE U32 levels(const Lanes& lanes, int k) { return nibbles(lanes, 2, k); }
 };
 
@@ -65,7 +56,7 @@ struct Q4_1 : Described {
   static constexpr const char* kName = "q4_1";
   static constexpr StoredBlock kStored{32, 20};
   static constexpr Words kWords{4, 20, 2};
-  using S = Scheme<32, true>;
+  static constexpr bool kHasMinimum = true;
   static INLINE U32 levels(const Lanes& lanes, int k) { return nibbles(lanes, 4, k); }
   static INLINE F32 minimum(const Lanes& lanes, int) { return lanes.half(2); }
 };
@@ -93,13 +84,12 @@ struct FiveBits : Described {
 struct Q5_0 : FiveBits<2> {
   static constexpr const char* kName = "q5_0";
   static constexpr int kZero = 16;
-  using S = Scheme<32, false>;
 };
 
 // scale 2, minimum 2, and five bits
 struct Q5_1 : FiveBits<4> {
   static constexpr const char* kName = "q5_1";
-  using S = Scheme<32, true>;
+  static constexpr bool kHasMinimum = true;
   static INLINE F32 minimum(const Lanes& lanes, int) { return lanes.half(2); }
 };
 
@@ -108,14 +98,13 @@ struct Q2_K : Described {
   static constexpr const char* kName = "q2_k";
   static constexpr StoredBlock kStored{256, 84};
   static constexpr Words kWords{0, 80, 2};
-  using S = Scheme<16, true>;
+  static constexpr int kLevels = 16, kBits = 2, kSub = 16;
+  static constexpr bool kHasMinimum = true;
   static INLINE U32 levels(const Lanes& lanes, int k) { return bit_pairs(lanes, 16, k); }
-  static INLINE F32 scale(const Lanes& lanes, int sub) {
-    return lanes.half(80) * unsigned_byte(bits(lanes.word(sub & ~3), 0, 4), sub);
-  }
-  static INLINE F32 minimum(const Lanes& lanes, int sub) {
-    return -lanes.half(82) * unsigned_byte(bits(lanes.word(sub & ~3), 4, 4), sub);
-  }
+  static INLINE U32 scales(const Lanes& lanes, int sub) { return bits(lanes.word(sub), 0, 4); }
+  static INLINE U32 minimums(const Lanes& lanes, int sub) { return bits(lanes.word(sub), 4, 4); }
+  static INLINE F32 unit(const Lanes& lanes) { return lanes.half(80); }
+  static INLINE F32 minimum_unit(const Lanes& lanes) { return -lanes.half(82); }
 };
 
 // third bits 32, low bits 64, the scales' low nibbles 8, their high bit pairs 4, their unit 2
@@ -123,32 +112,30 @@ struct Q3_K : Described {
   static constexpr const char* kName = "q3_k";
   static constexpr StoredBlock kStored{256, 110};
   static constexpr Words kWords{0, 108, 2};
-  static constexpr int kZero = 4, kCentre = 4;
-  using S = Scheme<16, false>;
+  static constexpr int kLevels = 0, kBits = 3, kSub = 16, kZero = 4;
   static INLINE U32 levels(const Lanes& lanes, int k) {
     return bit_pairs(lanes, 32, k) | single_bits(lanes, 0, k, 2);
   }
-  static INLINE F32 scale(const Lanes& lanes, int sub) {
-    const U32 four = nibbles(lanes, 96, sub & ~3, 8) | bits(lanes.word(104), sub / 4 * 2, 2, 4);
-    return lanes.half(108) * (unsigned_byte(four, sub) - 32.0f);
+  static INLINE U32 scales(const Lanes& lanes, int sub) {
+    const U32 four = nibbles(lanes, 96, sub, 8) | bits(lanes.word(104), sub / 4 * 2, 2, 4);
+    return (four + 0x60606060u) ^ 0x80808080u;  // Each byte less 32, with no borrow between them.
   }
+  static INLINE F32 unit(const Lanes& lanes) { return lanes.half(108); }
 };
 
 // The unit of scales 2, the unit of minimums 2, and 12 bytes with eight of each in six bits. The
 // first four have a byte each. The others have a nibble, and the two spare bits of those bytes.
 struct SixBitScales : Described {
-  using S = Scheme<32, true>;
-  static INLINE F32 six_bits(const Lanes& lanes, int sub, int kind) {
+  static constexpr int kLevels = 16, kSub = 32;
+  static constexpr bool kHasMinimum = true;
+  static INLINE U32 six_bits(const Lanes& lanes, int sub, int kind) {
     const U32 own = lanes.word(4 + 4 * kind);
-    return unsigned_byte(
-        sub < 4 ? bits(own, 0, 6) : bits(lanes.word(12), 4 * kind, 4) | bits(own, 6, 2, 4), sub);
+    return sub < 4 ? bits(own, 0, 6) : bits(lanes.word(12), 4 * kind, 4) | bits(own, 6, 2, 4);
   }
-  static INLINE F32 scale(const Lanes& lanes, int sub) {
-    return lanes.half(0) * six_bits(lanes, sub, 0);
-  }
-  static INLINE F32 minimum(const Lanes& lanes, int sub) {
-    return -lanes.half(2) * six_bits(lanes, sub, 1);
-  }
+  static INLINE U32 scales(const Lanes& lanes, int sub) { return six_bits(lanes, sub, 0); }
+  static INLINE U32 minimums(const Lanes& lanes, int sub) { return six_bits(lanes, sub, 1); }
+  static INLINE F32 unit(const Lanes& lanes) { return lanes.half(0); }
+  static INLINE F32 minimum_unit(const Lanes& lanes) { return -lanes.half(2); }
 };
 
 // scales 16, levels 128
@@ -156,6 +143,7 @@ struct Q4_K : SixBitScales {
   static constexpr const char* kName = "q4_k";
   static constexpr StoredBlock kStored{256, 144};
   static constexpr Words kWords{4, 144, 2};
+  static constexpr int kBits = 4;
   static INLINE U32 levels(const Lanes& lanes, int k) { return nibbles(lanes, 16, k, 32); }
 };
 
@@ -164,7 +152,7 @@ struct Q5_K : SixBitScales {
   static constexpr const char* kName = "q5_k";
   static constexpr StoredBlock kStored{256, 176};
   static constexpr Words kWords{4, 176, 2};
-  static constexpr int kCentre = 16;
+  static constexpr int kBits = 5;
   static INLINE U32 levels(const Lanes& lanes, int k) {
     return nibbles(lanes, 48, k, 32) | single_bits(lanes, 16, k, 4);
   }
@@ -175,15 +163,12 @@ struct Q6_K : Described {
   static constexpr const char* kName = "q6_k";
   static constexpr StoredBlock kStored{256, 210};
   static constexpr Words kWords{0, 208, 2};
-  static constexpr int kZero = 32, kCentre = 32;
-  using S = Scheme<16, false>;
+  static constexpr int kLevels = 0, kBits = 6, kSub = 16, kZero = 32;
   static INLINE U32 levels(const Lanes& lanes, int k) {
     return nibbles(lanes, 0, k, 64) | bit_pairs(lanes, 128, k, 4);
   }
-  static INLINE F32 scale(const Lanes& lanes, int sub) {
-    const U32 four = lanes.word(192 + (sub & ~3));
-    return lanes.half(208) * to_float((I32)(four << (24 - sub % 4 * 8)) >> 24);
-  }
+  static INLINE U32 scales(const Lanes& lanes, int sub) { return lanes.word(192 + sub); }
+  static INLINE F32 unit(const Lanes& lanes) { return lanes.half(208); }
 };
 
 alignas(16) constexpr int8_t kNonLinearLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
@@ -194,7 +179,7 @@ struct IQ4_NL : Described {
   static constexpr const char* kName = "iq4_nl";
   static constexpr StoredBlock kStored{32, 18};
   static constexpr Words kWords{2, 18, 2};
-  using S = Scheme<32, false, Arithmetic::bytes>;
+  static constexpr Arithmetic kArithmetic = Arithmetic::bytes;
   static INLINE U32 levels(const Lanes& lanes, int k) {
     return look_up(kNonLinearLevels, nibbles(lanes, 2, k));
   }
@@ -205,7 +190,7 @@ struct IQ4_XS : Described {
   static constexpr const char* kName = "iq4_xs";
   static constexpr StoredBlock kStored{256, 136};
   static constexpr Words kWords{4, 136, 2};
-  using S = Scheme<32, false, Arithmetic::bytes>;
+  static constexpr Arithmetic kArithmetic = Arithmetic::bytes;
   static INLINE U32 levels(const Lanes& lanes, int k) {
     return look_up(kNonLinearLevels, nibbles(lanes, 8, k));
   }
@@ -225,7 +210,6 @@ struct MXFP4 : Described {
   static constexpr StoredBlock kStored{32, 17};
   static constexpr Words kWords{1, 17, 1};
   static constexpr int kZero = 12, kCentre = 12;
-  using S = Scheme<32, false>;
   static INLINE U32 levels(const Lanes& lanes, int k) {
     return look_up(kFloatLevels, nibbles(lanes, 1, k));
   }
@@ -241,11 +225,11 @@ REGISTER_FORMAT(Blocks<Q4_0>);
 REGISTER_FORMAT(Blocks<Q4_1>);
 REGISTER_FORMAT(Blocks<Q5_0>);
 REGISTER_FORMAT(Blocks<Q5_1>);
-REGISTER_FORMAT(Blocks<Q2_K>);
-REGISTER_FORMAT(Blocks<Q3_K>);
-REGISTER_FORMAT(Blocks<Q4_K>);
-REGISTER_FORMAT(Blocks<Q5_K>);
-REGISTER_FORMAT(Blocks<Q6_K>);
+REGISTER_FORMAT(SuperBlocks<Q2_K>);
+REGISTER_FORMAT(SuperBlocks<Q3_K>);
+REGISTER_FORMAT(SuperBlocks<Q4_K>);
+REGISTER_FORMAT(SuperBlocks<Q5_K>);
+REGISTER_FORMAT(SuperBlocks<Q6_K>);
 REGISTER_FORMAT(Blocks<IQ4_NL>);
 REGISTER_FORMAT(Blocks<IQ4_XS>);
 REGISTER_FORMAT(Blocks<MXFP4>);

@@ -5,6 +5,7 @@
 // Hadamard matrix, which spreads what remains of an outlier over its block. Products are unchanged.
 #pragma once
 
+#include "../i8mm.h"
 #include "format.h"
 
 namespace foredraft {
@@ -71,12 +72,21 @@ INLINE F32 int4_scale(const F32 (&w)[kRotatedBlock], F32 extreme) {
   return scale * extreme;
 }
 
+#ifdef DOT_I8MM
+template <int Bits>
+struct RotatedI8mm;
+#else
+template <int Bits>
+using RotatedI8mm = void;
+#endif
+
 // A panel has, for each two blocks, their scales as bf16 [lane][2] and then their weights:
 //
 //   int8   [input / 4][lane][4]
 //   int4   [input / 8][lane][4], with inputs 8n + i and 8n + 4 + i as low and high nibbles
 template <int Bits>
 struct Rotated : FormatDefaults {
+  using Extended = RotatedI8mm<Bits>;
   static constexpr bool kNibbles = Bits == 4;
   static constexpr const char* kName = kNibbles ? "int4" : "int8";
   static constexpr Arithmetic kArithmetic = kNibbles ? Arithmetic::nibbles : Arithmetic::bytes;
@@ -103,6 +113,11 @@ struct Rotated : FormatDefaults {
   static INLINE F32 load_scales(const char* panel, int block, int part) {
     const U32 pair = load<U32>(panel + scales_offset(block) + part * kWidth * 4);
     return high_bf16(pair << (block % 2 ? 0 : 16));
+  }
+
+  static INLINE I32 load_levels(const char* line, int half, int part) {
+    const U32 bytes = load<U32>(line + part * kWidth * 4);
+    return (I32)(kNibbles ? bytes >> 4 * half & 0x0f0f0f0fu : bytes);
   }
 
   static void quantize(const float* wide, const float* channel_scales, int blocks, char* panel) {
@@ -198,8 +213,7 @@ struct Rotated : FormatDefaults {
         UNROLL for (int half = 0; half < kHalves; ++half) {
           I32 weights[V];
           UNROLL for (int v = 0; v < V; ++v) {
-            const U32 bytes = load<U32>(tile.panels[v / kParts] + at + v % kParts * kWidth * 4);
-            weights[v] = (I32)(kNibbles ? bytes >> 4 * half & 0x0f0f0f0fu : bytes);
+            weights[v] = load_levels(tile.panels[v / kParts] + at, half, v % kParts);
           }
           UNROLL for (int t = 0; t < T; ++t) {
             const I32 inputs = splat(load<int32_t>(x[t].values + k + 4 * half));
@@ -211,21 +225,84 @@ struct Rotated : FormatDefaults {
         }
       }
       reload();  // The totals stay in memory: the integer sums need the registers.
-      F32 scales[V];
+      add_block(tile.panels, block, x, sums, tile.sums);
+    }
+  }
+
+  template <int T, int V>
+  static INLINE void add_block(const char* const* panels, int block, const Inputs* x,
+                               const I32 (&sums)[T][V], float* totals) {
+    F32 scales[V];
+    UNROLL for (int v = 0; v < V; ++v) scales[v] =
+        load_scales(panels[v / kParts], block, v % kParts);
+    UNROLL for (int t = 0; t < T; ++t) {
+      const F32 input_scale = splat(x[t].scale);
       UNROLL for (int v = 0; v < V; ++v) {
-        scales[v] = load_scales(tile.panels[v / kParts], block, v % kParts);
-      }
-      UNROLL for (int t = 0; t < T; ++t) {
-        const F32 input_scale = splat(x[t].scale);
-        UNROLL for (int v = 0; v < V; ++v) {
-          float* total = tile.sums + t * kSumsStride + v * kWidth;
-          const F32 sum = to_float(dot_finish<kArithmetic>(sums[t][v]));
-          store(total, fma(sum * scales[v], input_scale, load(total)));
-        }
+        float* total = totals + t * kSumsStride + v * kWidth;
+        const F32 sum = to_float(dot_finish<kArithmetic>(sums[t][v]));
+        store(total, fma(sum * scales[v], input_scale, load(total)));
       }
     }
   }
 };
+
+#ifdef DOT_I8MM
+// From two whole tiles on, each block's levels are rearranged once, and multiplied with i8mm.
+template <int Bits>
+struct RotatedI8mm : Rotated<Bits> {
+  using F = Rotated<Bits>;
+  static constexpr int kTokens = 4, kSteps = kRotatedBlock / 4;
+
+  static void add_products(const Product& product, float* sums) {
+    const int tiles = product.tokens / kTokens, rest = product.tokens % kTokens;
+    if (tiles < 2) return F::add_products(product, sums);
+    const auto* inputs = static_cast<const typename F::Inputs*>(product.inputs);
+    for (int block = 0; block < product.blocks; ++block) {
+      for (int p = 0; p < 2; ++p) {
+        multiply_block(product.panels[p], block, inputs + size_t(block) * product.tokens, tiles,
+                       sums + p * kLanes);
+      }
+      if (!rest) continue;
+      const int first = tiles * kTokens;
+      const Tile tile{{product.panels[0], product.panels[1]},
+                      block,
+                      block + 1,
+                      inputs + first,
+                      product.tokens,
+                      sums + first * kSumsStride,
+                      F::panel_bytes(block),
+                      0};
+      with_constant<kTokens - 1>(rest, [&](auto n) { run_tile<F, decltype(n)::value>(tile); });
+    }
+  }
+
+  static NOINLINE FLATTEN void multiply_block(const char* panel, int block,
+                                              const typename F::Inputs* x, int tiles,
+                                              float* totals) {
+    const char* const lines = panel + F::weights_offset(block);
+    UNROLL for (int i = 0; i < F::kBlockPrefetches; ++i) {
+      prefetch(uintptr_t(lines) + kPrefetchBytes + i * kLine);
+    }
+    I32 levels[kParts][kSteps];
+    NO_UNROLL for (int part = 0; part < kParts; ++part) {
+      I32 own[kSteps];
+      UNROLL for (int i = 0; i < kSteps; ++i) {
+        own[i] = F::load_levels(lines + 4 * i / F::kPerLine * kLine, i % 2, part);
+      }
+      pair_rows(own);
+      UNROLL for (int i = 0; i < kSteps; ++i) levels[part][i] = own[i];
+    }
+    keep_in_memory(levels);
+    for (; tiles; --tiles, x += kTokens, totals += kTokens * kSumsStride) {
+      I32 sums[kTokens][kParts];
+      sum_paired<kSteps>(
+          sums, 0, [&](int t) { return x[t].start; }, [&](int t) { return x[t].values; },
+          [&](int i, int part) { return levels[part][i]; }, [](int) { reload(); });
+      F::add_block(&panel, block, x, sums, totals);
+    }
+  }
+};
+#endif
 
 REGISTER_FORMAT(Rotated<8>);
 REGISTER_FORMAT(Rotated<4>);
