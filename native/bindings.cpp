@@ -137,6 +137,16 @@ std::pair<Table<int32_t>, Table<float>> top_k(const Floats& logits, int k) {
   return {to_numpy(std::move(tokens), rows, k), to_numpy(std::move(probabilities), rows, k)};
 }
 
+void place(Runtime& runtime, const std::vector<int>& cpus, std::vector<int> numa_nodes) {
+  runtime.pool.confine(cpus);
+  runtime.numa_nodes = std::move(numa_nodes);
+}
+
+std::vector<Pool::Timing> record(Runtime& runtime, int threads) {
+  std::lock_guard lock(runtime.busy);
+  return runtime.pool.record(threads);
+}
+
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
   for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
@@ -172,6 +182,8 @@ NB_MODULE(_native, m) {
 
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::init<const std::string&, int>())
+      .def("place", &place)
+      .def("record", &record, Unlocked())
       .def_prop_ro("kernels", [](const Runtime& runtime) { return runtime.kernels.name; })
       .def_prop_rw(
           "interrupted", [](const Runtime& runtime) { return runtime.interrupted.load(); },
@@ -245,5 +257,6 @@ NB_MODULE(_native, m) {
         nb::arg("attached") = nb::none());
   m.def("widen", &widen_rows);
   m.def("top_k", &top_k);
+  m.def("lend_core", &Pool::lend_core);
   m.def("available_kernels", &kernel_names);
 }

@@ -72,6 +72,7 @@ Matrix::Matrix(std::shared_ptr<Runtime> runtime, Format format, int outputs, int
       data_(bytes_for(format, outputs, inputs)) {
   require(channel_scales_.empty() || channel_scales_.size() == size_t(inputs),
           "there must be one activation scale for each input");
+  data_.interleave(runtime_->numa_nodes);
   if (format_.quantize) channel_scales_.resize(blocks() * format_.traits.block, 1.0f);
 }
 

@@ -1,6 +1,10 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include <cstdint>
 #include <cstdlib>
@@ -34,6 +38,21 @@ Buffer::Buffer(size_t bytes) : size_(bytes) {
   data_ = static_cast<char*>(base_) + (kHugePage - address % kHugePage) % kHugePage;
 #ifdef MADV_HUGEPAGE
   madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+void Buffer::interleave([[maybe_unused]] const std::vector<int>& nodes) {
+#if defined(SYS_mbind) && defined(SYS_get_mempolicy)
+  constexpr long kDefaultPolicy = 0, kInterleave = 3, kMaxNodes = 1024, kBits = 8 * sizeof(long);
+  if (nodes.empty() || !is_mapped(size_)) return;
+  int policy = -1;
+  syscall(SYS_get_mempolicy, &policy, nullptr, 0L, nullptr, 0L);
+  if (policy != kDefaultPolicy) return;
+  unsigned long mask[kMaxNodes / kBits] = {};
+  for (int node : nodes) {
+    if (node >= 0 && node < kMaxNodes) mask[node / kBits] |= 1UL << node % kBits;
+  }
+  syscall(SYS_mbind, data_, size_, kInterleave, mask, kMaxNodes + 1, 0L);
 #endif
 }
 

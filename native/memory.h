@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 namespace foredraft {
 
@@ -30,6 +31,10 @@ class Buffer {
     return static_cast<T*>(data_);
   }
   size_t size() const { return size_; }
+
+  // Spreads the pages not yet written evenly over these NUMA nodes. It does nothing if the process
+  // has a memory policy of its own, or if the system refuses.
+  void interleave(const std::vector<int>& nodes);
 
   // Makes room for `count` items. Growing discards the contents.
   template <class T>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
@@ -25,6 +26,20 @@ class Pool {
   void expect(const char* data, size_t bytes);
 
   int threads() const { return static_cast<int>(shares_.size()); }
+  // How many threads to divide work for. Results must not depend on it.
+  int parallelism() const { return recorded_threads_ ? recorded_threads_ : threads(); }
+
+  // Keeps the workers on these CPUs, where the system allows it.
+  void confine(const std::vector<int>& cpus);
+  // While a thread outside the pools has work, each pool's last worker leaves it a core: one that
+  // is descheduled in a task would hold up its region. Calls with true and false come in pairs.
+  static void lend_core(bool lent);
+
+  // The seconds before a region began, and then those of each of its tasks.
+  using Timing = std::vector<float>;
+  // Returns what was recorded since the last call, and last the time since the final region. From
+  // now on work is divided for `threads` but done by the caller alone, and timed. 0 ends that.
+  std::vector<Timing> record(int threads);
 
   // Calls task(index, thread) for each index under `count`. A task must not throw.
   template <class Task>
@@ -35,10 +50,13 @@ class Pool {
   }
 
  private:
+  static constexpr int kMaxThreads = 1024;
+  using Clock = std::chrono::steady_clock;
   using Call = void (*)(const void*, int, int);
 
   struct alignas(128) Share {
-    std::atomic<uint64_t> range{0};  // The next task in the low half, the end in the high half.
+    // A region's number in the high half, and in the low half how many tasks it has taken here.
+    std::atomic<uint64_t> taken{0};
     alignas(128) uintptr_t fetching = 0;  // What its thread is looking ahead into, and how far.
     size_t fetched = 0;
   };
@@ -63,7 +81,11 @@ class Pool {
   };
 
   void dispatch(int count, const void* task, Call call);
-  void drain(int thread);
+  void time_tasks(int count, const void* task, Call call);
+  float lap();
+  void drain(uint64_t region, int thread);
+  int run_share(uint64_t region, int share, int thread);
+  int open_share_after(int share) const;
   void look_ahead(int thread);
   void serve(int thread);
   void stop();
@@ -71,12 +93,18 @@ class Pool {
   std::vector<Share> shares_;
   std::unique_ptr<Workers> workers_;
   int forks_at_start_;
+  int recorded_threads_ = 0;
+  std::vector<Timing> timings_;
+  Clock::time_point lap_start_;
+  // The region's number in the high half, and its count of tasks in the low half.
+  alignas(128) std::atomic<uint64_t> region_{0};
   const void* task_ = nullptr;
   Call call_ = nullptr;
-  alignas(128) std::atomic<int> unfinished_{0};
-  alignas(128) std::atomic<uint32_t> job_{0};
   std::atomic<bool> stopping_{false};
-  std::atomic<uintptr_t> expected_{0};
+  alignas(128) std::atomic<int> unfinished_{0};
+  // A bit for each share that has tasks left, so that no thread has to look at the others.
+  alignas(128) std::atomic<uint64_t> open_[kMaxThreads / 64] = {};
+  alignas(128) std::atomic<uintptr_t> expected_{0};
   std::atomic<size_t> expected_bytes_{0};
 };
 

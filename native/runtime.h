@@ -24,6 +24,7 @@ struct Runtime {
   const Kernels& kernels;
   Pool pool;
   std::mutex busy;
+  std::vector<int> numa_nodes;  // That new matrices are spread over. Empty leaves it to the system.
   std::atomic<bool> interrupted{false};  // While it is set, `Program::forward` gives up.
 };
 

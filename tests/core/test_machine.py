@@ -1,11 +1,13 @@
+import ctypes
 import os
+import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from foredraft.core.errors import ModelError
-from foredraft.core.machine import free_memory, require_memory, usable_cores
+from foredraft.core.machine import free_memory, placement, require_memory, usable_cores
 
 GB = 10**9
 
@@ -45,6 +47,76 @@ def test_one_thread_runs_on_each_allowed_core(host, tmp_path, logical, physical,
 def test_system_without_affinity_uses_every_core(host, tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity")
     assert usable_cores(tmp_path) == 16
+
+
+def test_system_that_forbids_reading_the_affinity_uses_every_core(host, tmp_path, monkeypatch):
+    def forbidden(pid):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "sched_getaffinity", forbidden)
+    assert (usable_cores(tmp_path), placement(16, tmp_path)) == (16, ([], []))
+
+
+def devices(root, files, paired=0):
+    """The first `paired` CPUs are two to a core."""
+    for cpu in range(paired):
+        files[f"system/cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu & ~1}-{cpu | 1}"
+    for name, content in files.items():
+        (root / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "sys/devices" / name).write_text(f"{content}\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores", "cpus"),
+    [
+        (range(32), 8, range(16)),
+        (range(8, 20), 4, range(8, 16)),
+        (range(12, 24), 12, ()),  # Two performance cores are too few.
+        (range(16, 32), 16, ()),
+    ],
+)
+def test_hybrid_intel_cpu_uses_its_performance_cores(host, tmp_path, allowed, cores, cpus):
+    host.physical, host.allowed = 24, allowed
+    root = devices(tmp_path, {"cpu_core/cpus": "0-15"}, paired=16)
+    assert usable_cores(root) == cores
+    assert placement(cores, root).cpus == list(cpus)
+    assert placement(cores + 1, root).cpus == []
+
+
+@pytest.mark.parametrize(
+    ("capacities", "cores", "cpus"),
+    [([325] * 4 + [870] * 3 + [1024], 4, [4, 5, 6, 7]), ([1024] * 7 + [980], 8, [])],
+)
+def test_arm_cpu_leaves_out_its_small_cores(host, tmp_path, capacities, cores, cpus):
+    host.logical, host.physical, host.allowed = 8, 8, range(8)
+    files = {f"system/cpu/cpu{cpu}/cpu_capacity": each for cpu, each in enumerate(capacities)}
+    root = devices(tmp_path, files)
+    assert (usable_cores(root), placement(cores, root).cpus) == (cores, cpus)
+
+
+@pytest.mark.parametrize(("fast", "cores"), [(12, 12), (2, 16), (None, 16)])
+def test_mac_uses_its_performance_cores(host, tmp_path, monkeypatch, fast, cores):
+    def sysctlbyname(name, value, *_):
+        if fast and name == b"hw.perflevel0.physicalcpu":
+            value.contents.value = fast
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("allowed", "threads", "nodes"),
+    [(range(32), 16, [0, 2]), (range(32), 9, [0, 2]), (range(32), 8, []), (range(8), 16, [])],
+)
+def test_weights_are_spread_only_if_the_threads_need_several_nodes(
+    host, tmp_path, allowed, threads, nodes
+):
+    host.allowed = allowed
+    lists = {0: "0-7,16-23", 1: "", 2: "8-15,24-31", 3: "damaged"}
+    files = {f"system/node/node{node}/cpulist": cpus for node, cpus in lists.items()}
+    assert placement(threads, devices(tmp_path, files, paired=32)) == ([], nodes)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from native.parts import KERNELS, chain, prefill, runtime, same_bits, text, transformer
+from native.parts import (
+    KERNELS,
+    chain,
+    matrix,
+    normal,
+    prefill,
+    runtime,
+    same_bits,
+    text,
+    transformer,
+)
 
 from foredraft import _native
 from foredraft._native import Format
@@ -45,7 +55,7 @@ def fall_asleep(threads):
     return eventually(stay_asleep)
 
 
-@pytest.mark.parametrize("threads", [2, 3, 2 * os.cpu_count() + 1])
+@pytest.mark.parametrize("threads", [2, 3, 2 * os.cpu_count() + 1, 70])
 def test_any_number_of_threads_gives_the_same_bits(threads):
     program = transformer(_native.Runtime(KERNELS[0], threads))
     assert same_bits(prefill(program, text(140)), expected(text(140)))
@@ -115,3 +125,43 @@ def test_cache_released_by_another_thread_is_never_read_after():
         while not passes[-1].done():
             slots.release_after(0)
     assert all(same_bits(each.result(), logits) for each in passes)
+
+
+@on_linux
+def test_workers_keep_to_their_cpus_and_impossible_ones_are_ignored():
+    before, allowed = thread_ids(), os.sched_getaffinity(0)
+    own = _native.Runtime(KERNELS[0], 3)
+    for cpus in [max(allowed)], [], [1023], [-1], [1 << 20]:
+        own.place(cpus, [])
+    assert [os.sched_getaffinity(int(id)) for id in thread_ids() - before] == [{max(allowed)}] * 2
+    assert os.sched_getaffinity(0) == allowed
+
+
+@pytest.mark.parametrize("nodes", [[0], [0, 1], [900], [-1, 1 << 20]])
+def test_weights_load_whether_or_not_their_numa_nodes_exist(nodes):
+    own, values = _native.Runtime(KERNELS[0], 1), normal(300, 300)
+    own.place([], nodes)
+    rows = _native.embed_tokens(matrix(own, Format.f32, values)[0])
+    assert same_bits(_native.evaluate(own, rows, [0, 299], []), values[[0, 299]])
+
+
+def test_pool_that_lends_a_core_still_computes_and_ends():
+    _native.lend_core(True)
+    try:
+        logits = prefill(transformer(_native.Runtime(KERNELS[0], 2)), text(70))
+    finally:
+        _native.lend_core(False)
+    assert same_bits(logits, expected(text(70)))
+
+
+def test_recording_times_each_task_and_changes_no_bits():
+    own = _native.Runtime(KERNELS[0], 1)
+    program = transformer(own)
+    assert own.record(16) == []
+    logits = prefill(program, text(70))
+    *regions, rest = own.record(0)
+    assert len(regions[-1]) >= 3
+    assert len(rest) == 1
+    assert min(map(min, regions)) >= 0
+    assert same_bits(logits, prefill(program, text(70)))
+    assert own.record(0) == []

@@ -3,23 +3,36 @@
 import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from foredraft.core.errors import ModelError
 
 _OVERRIDE = "FOREDRAFT_SKIP_MEMORY_CHECK"
+# Fewer threads than this do not fill a memory bus, so a second one on a core or a slow core helps.
+_FEW_THREADS = 4
+_PERFORMANCE_CAPACITY = 0.7  # Of the fastest core's. ARM's middle cores have more, its small less.
+
+
+class Placement(NamedTuple):
+    """Each is empty where the system's own choice is good."""
+
+    cpus: list[int]  # For the workers.
+    numa_nodes: list[int]  # To spread the weights over.
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The CPUs of the affinity mask, within the container's quota."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    # A second thread on a core adds no arithmetic, but helps a small machine fill its memory bus.
-    cores = min(allowed, max(psutil.cpu_count(logical=False) or logical, 4))
+    """The CPUs of the affinity mask, within the container's quota. Of a hybrid CPU, only the
+    performance cores, unless they are few."""
+    allowed = _allowed_cpus()
+    physical = psutil.cpu_count(logical=False) or len(allowed)
+    fast = _cores_of(root, _performance_cpus(root, allowed)) or _apple_performance_cores()
+    cores = min(len(allowed), fast if fast >= _FEW_THREADS else max(physical, _FEW_THREADS))
     for group in _control_groups(root, "cpu"):
         limit = _numbers(group, "cpu.max") or _numbers(
             group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
@@ -27,6 +40,22 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(limit) == 2 and limit[0] > 0:
             cores = min(cores, math.ceil(limit[0] / limit[1]))
     return cores
+
+
+def placement(threads: int, root: Path = Path("/")) -> Placement:
+    """Threads keep to the performance cores if each can have one. Weights are spread over the NUMA
+    nodes if the threads cannot all run on one."""
+    allowed = _allowed_cpus()
+    fast = _performance_cpus(root, allowed)
+    nodes = {
+        int(folder.name.removeprefix("node")): cores
+        for folder in _glob(root / "sys/devices/system/node", "node[0-9]*")
+        if (cores := _cores_of(root, _cpu_list(folder / "cpulist") & allowed))
+    }
+    spread = len(nodes) > 1 and threads > max(nodes.values())
+    return Placement(
+        sorted(fast) if threads <= _cores_of(root, fast) else [], sorted(nodes) if spread else []
+    )
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -60,6 +89,58 @@ def require_memory(size: int, what: str, cure: str, asked_for: bool = True) -> N
 
 def in_units(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _allowed_cpus() -> set[int]:
+    with suppress(AttributeError, OSError):
+        return set(os.sched_getaffinity(0))
+    return set(range(os.cpu_count() or 1))
+
+
+def _performance_cpus(root: Path, allowed: set[int]) -> set[int]:
+    """Empty unless the allowed CPUs are of both kinds."""
+    fast = _cpu_list(root / "sys/devices/cpu_core/cpus") & allowed  # Intel's.
+    if not fast:
+        capacities = {cpu: sum(_numbers(_cpu(root, cpu), "cpu_capacity")) for cpu in allowed}
+        least = _PERFORMANCE_CAPACITY * max(capacities.values())
+        fast = {cpu for cpu, capacity in capacities.items() if capacity >= least}
+    return set() if fast == allowed else fast
+
+
+def _apple_performance_cores() -> int:
+    """0 on other systems."""
+    count = ctypes.c_int(0)
+    if sys.platform == "darwin":
+        size, name = ctypes.c_size_t(ctypes.sizeof(count)), b"hw.perflevel0.physicalcpu"
+        ctypes.CDLL(None).sysctlbyname(
+            name, ctypes.pointer(count), ctypes.pointer(size), None, ctypes.c_size_t(0)
+        )
+    return count.value
+
+
+def _cores_of(root: Path, cpus: set[int]) -> int:
+    siblings = "topology/thread_siblings_list"
+    return len({min(_cpu_list(_cpu(root, cpu) / siblings), default=cpu) for cpu in cpus})
+
+
+def _cpu(root: Path, number: int) -> Path:
+    return root / f"sys/devices/system/cpu/cpu{number}"
+
+
+def _cpu_list(file: Path) -> set[int]:
+    """From the form "0-3,8". Empty if the file is missing or has another."""
+    try:
+        spans = [span.split("-") for span in file.read_text().split(",")]
+        return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    except (OSError, ValueError):
+        return set()
+
+
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return list(folder.glob(pattern))
+    except OSError:
+        return []
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
