@@ -13,6 +13,7 @@
 #include "experts.h"
 #include "program.h"
 #include "roofline.h"
+#include "scores.h"
 
 namespace nb = nanobind;
 using namespace foredraft;
@@ -22,6 +23,7 @@ namespace {
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <class T>
 using Table = nb::ndarray<nb::numpy, T, nb::ndim<2>>;
 using SegmentFields =
@@ -43,7 +45,8 @@ auto without_gil(const Work& work) {
   return work();
 }
 
-void check_aligned(const Floats& floats) {
+template <class Array>
+void check_aligned(const Array& floats) {
   require(reinterpret_cast<uintptr_t>(floats.data()) % alignof(float) == 0,
           "an array is misaligned");
 }
@@ -77,6 +80,7 @@ std::pair<Table<float>, std::vector<Table<float>>> forward_hidden(
   for (auto& [cache, start, parents, tokens, outputs] : fields) {
     segments.push_back({cache, start, std::move(parents), std::move(tokens), outputs});
   }
+  scores::last_runtime() = program.runtime();
   Program::Output output = without_gil([&] {
     return program.forward(segments, std::move(panels), taps, features ? features->data() : nullptr,
                            features ? features->size() : 0);
@@ -130,11 +134,24 @@ std::pair<Table<int32_t>, Table<float>> top_k(const Floats& logits, int k) {
   const size_t rows = logits.shape(0), width = logits.shape(1);
   auto tokens = std::make_unique<int32_t[]>(rows * k);
   auto probabilities = std::make_unique<float[]>(rows * k);
-  for (size_t row = 0; row < rows; ++row) {
-    available_kernels()[0]->top_k(logits.data() + row * width, static_cast<int>(width), k,
-                                  &tokens[row * k], &probabilities[row * k]);
-  }
+  scores::top_k(logits.data(), static_cast<int>(rows), static_cast<int>(width), k, tokens.get(),
+                probabilities.get());
   return {to_numpy(std::move(tokens), rows, k), to_numpy(std::move(probabilities), rows, k)};
+}
+
+int checked_width(const Row& row) {
+  require(row.size() <= kMaxWidth, "a row of scores is too long");
+  check_aligned(row);
+  return static_cast<int>(row.size());
+}
+
+int best_from(const Row& row, const std::optional<Row>& noise, float floor) {
+  require(!noise || checked_width(*noise) == checked_width(row), "the noise has another length");
+  return scores::best_from(row.data(), noise ? noise->data() : nullptr, checked_width(row), floor);
+}
+
+std::pair<double, double> masses(const Row& row, float peak, float scale, float level) {
+  return scores::masses(row.data(), checked_width(row), peak, scale, level);
 }
 
 void place(Runtime& runtime, const std::vector<int>& cpus, std::vector<int> numa_nodes) {
@@ -257,6 +274,8 @@ NB_MODULE(_native, m) {
         nb::arg("attached") = nb::none());
   m.def("widen", &widen_rows);
   m.def("top_k", &top_k);
+  m.def("best_from", &best_from, nb::arg(), nb::arg().none(), nb::arg());
+  m.def("masses", &masses);
   m.def("lend_core", &Pool::lend_core);
   m.def("available_kernels", &kernel_names);
 }

@@ -40,7 +40,7 @@ bool EncoderPass::advance(double seconds) {
 Dense EncoderPass::result() const {
   std::lock_guard lock(program_->runtime_->busy);
   require(finished(), "the pass is not finished");
-  return Dense::of((*values_)[count_ - 1]);
+  return Dense::of(program_->runtime_->pool, (*values_)[count_ - 1]);
 }
 
 void EncoderPass::run_band() {

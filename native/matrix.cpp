@@ -6,6 +6,8 @@
 namespace foredraft {
 namespace {
 
+constexpr int kLeastColumns = 256;  // Of a token that one task prepares.
+
 // Turns up to 16 stored rows at a time into a float32 panel.
 class Widener {
  public:
@@ -112,7 +114,14 @@ size_t Matrix::prepared_bytes(int tokens) const {
 }
 
 void Matrix::prepare(const float* x, int token, int tokens, void* prepared) const {
-  format_.prepare(x, inputs_, channel_scales_.data(), token, tokens, prepared);
+  prepare_part(x, 0, inputs_, token, tokens, prepared);
+}
+
+void Matrix::prepare_part(const float* x, int first, int end, int token, int tokens,
+                          void* prepared) const {
+  const size_t before = size_t(first / format_.traits.block) * tokens * format_.traits.input_bytes;
+  format_.prepare(x + first, end - first, format_.quantize ? &channel_scales_[first] : nullptr,
+                  token, tokens, static_cast<char*>(prepared) + before);
 }
 
 void Matrix::copy_prepared(const void* alone, int token, int tokens, void* prepared) const {
@@ -149,10 +158,12 @@ void Matrix::multiply(const Activations& x, const std::vector<int>& panels, cons
   for (int band = 0, first = 0; band < bands; ++band) {
     const int tokens = divide_up(x.count - first, bands - band);
     void* inputs = scratch.fit<char>(prepared_bytes(tokens));
-    runtime_->pool.run(divide_up(tokens, kLanes / 2), [&](int group, int) {
-      const int end = std::min(tokens, (group + 1) * kLanes / 2);
-      for (int token = group * kLanes / 2; token < end; ++token) {
-        prepare(x[first + token], token, tokens, inputs);
+    // Tokens lie side by side in a block, so threads that take other blocks share no cache lines.
+    const int columns = round_up(std::max(kTaskFloats / tokens, kLeastColumns), kPadding);
+    runtime_->pool.run(std::max(1, inputs_ / columns), [&](int part, int) {
+      const int end = (part + 2) * columns > inputs_ ? inputs_ : (part + 1) * columns;
+      for (int token = 0; token < tokens; ++token) {
+        prepare_part(x[first + token], part * columns, end, token, tokens, inputs);
       }
     });
     if (const Matrix* coming = band + 1 < bands ? this : next) coming->expect();

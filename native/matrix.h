@@ -20,6 +20,25 @@ struct Activations {
   float* operator[](int token) const { return data + token * stride(); }
 };
 
+// How many values of element-wise work are worth a task, and so a cut of a wide token.
+constexpr int kTaskFloats = 4096;
+
+// Calls body(token, first, end) to cover all of a value. If its tokens are too few for the threads,
+// they are cut at multiples of kPadding columns.
+template <class Body>
+void for_each_part(Pool& pool, int tokens, int width, const Body& body) {
+  const int wanted = pool.parallelism() / std::max(tokens, 1);
+  const int cuts = std::max(1, std::min(wanted, 2 * width / kTaskFloats));
+  const int columns = round_up(divide_up(width, cuts), kPadding), parts = divide_up(width, columns);
+  const int group = std::max(1, kTaskFloats / width);
+  pool.run(divide_up(tokens, group) * parts, [&](int task, int) {
+    const int first = task % parts * columns, leading = task / parts * group;
+    for (int token = leading; token < std::min(tokens, leading + group); ++token) {
+      body(token, first, std::min(width, first + columns));
+    }
+  });
+}
+
 // The weights of a linear layer or an embedding table, in panels.
 class Matrix {
  public:
@@ -67,6 +86,8 @@ class Matrix {
   int panels() const { return round_up(outputs_, 2 * kLanes) / kLanes; }
 
  private:
+  void prepare_part(const float* x, int first, int end, int token, int tokens,
+                    void* prepared) const;
   int blocks() const { return divide_up(inputs_, format_.traits.block); }
   char* panel(int index) const {
     return data_.data() + index * format_.traits.panel_bytes(blocks());

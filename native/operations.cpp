@@ -12,6 +12,11 @@ void for_each_token(const Operands& operands, const Body& body) {
   for_each_token(operands.runtime.pool, operands.out, body);
 }
 
+template <class Body>
+void for_each_part(const Operands& operands, const Body& body) {
+  for_each_part(operands.runtime.pool, operands.out.count, operands.out.width, body);
+}
+
 void check_width(int width) { require(width > 0 && width <= kMaxWidth, "a width is out of range"); }
 
 int width_of(const std::vector<float>& values) {
@@ -119,10 +124,10 @@ Operation linear(std::shared_ptr<Matrix> matrix, std::vector<float> bias, bool r
 Operation activate(Activation kind, int width, bool gated) {
   check_width(width);
   return {{gated ? 2 * width : width}, width, [=](const Operands& operands) {
-            for_each_token(operands, [&](int token, int) {
-              const float* x = operands.in[0][token];
-              operands.runtime.kernels.activate(kind, x, gated ? x + width : nullptr, width,
-                                                operands.out[token]);
+            for_each_part(operands, [&](int token, int first, int end) {
+              const float* x = operands.in[0][token] + first;
+              operands.runtime.kernels.activate(kind, x, gated ? x + width : nullptr, end - first,
+                                                operands.out[token] + first);
             });
           }};
 }
@@ -195,9 +200,9 @@ Operation soft_cap(int width, float cap) {
   check_width(width);
   require(cap > 0, "a cap must be positive");
   return {{width}, width, [=](const Operands& operands) {
-            for_each_token(operands, [&](int token, int) {
-              operands.runtime.kernels.soft_cap(operands.in[0][token], width, 1, cap,
-                                                operands.out[token]);
+            for_each_part(operands, [&](int token, int first, int end) {
+              operands.runtime.kernels.soft_cap(operands.in[0][token] + first, end - first, 1, cap,
+                                                operands.out[token] + first);
             });
           }};
 }

@@ -50,7 +50,7 @@ struct Operation {
 // Calls body(token, thread), in tasks large enough to be worth handing to another thread.
 template <class Body>
 void for_each_token(Pool& pool, const Activations& value, const Body& body) {
-  const int group = std::max(1, 8192 / value.width);
+  const int group = std::max(1, kTaskFloats / value.width);
   pool.run(divide_up(value.count, group), [&](int task, int thread) {
     const int end = std::min(value.count, (task + 1) * group);
     for (int token = task * group; token < end; ++token) body(token, thread);

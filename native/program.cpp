@@ -31,21 +31,20 @@ void check_weights(const Operation& operation, const Runtime& runtime) {
 
 }  // namespace
 
-Dense Dense::of(const Activations& value, const std::vector<int>& panels) {
+Dense Dense::of(Pool& pool, const Activations& value, const std::vector<int>& panels) {
   const size_t width = value.width;
   Dense dense{std::unique_ptr<float[]>(new float[value.count * width]), size_t(value.count), width};
-  for (int token = 0; token < value.count; ++token) {
+  for_each_part(pool, value.count, value.width, [&](int token, int first, int end) {
     float* out = dense.data.get() + token * width;
-    if (panels.empty()) {
-      std::copy_n(value[token], width, out);
-      continue;
+    if (panels.empty())
+      return void(std::copy(value[token] + first, value[token] + end, out + first));
+    std::fill(out + first, out + end, -INFINITY);
+    auto panel = std::lower_bound(panels.begin(), panels.end(), first / kLanes);
+    for (; panel != panels.end() && *panel * kLanes < end; ++panel) {
+      const int at = *panel * kLanes;
+      std::copy_n(value[token] + at, std::min(kLanes, end - at), out + at);
     }
-    std::fill_n(out, width, -INFINITY);
-    for (int panel : panels) {
-      const int first = std::min(panel * kLanes, value.width);
-      std::copy_n(value[token] + first, std::min(kLanes, value.width - first), out + first);
-    }
-  }
+  });
   return dense;
 }
 
@@ -208,14 +207,14 @@ Program::Output Program::forward(const std::vector<Segment>& segments, std::vect
     node.operation.run(operands);
 
     for (size_t i = 0; i < taps.size(); ++i) {
-      if (taps_[taps[i]] == index) hidden[i] = Dense::of(operands.out);
+      if (taps_[taps[i]] == index) hidden[i] = Dense::of(runtime_->pool, operands.out);
     }
     if (index == narrow_after && batch.outputs.size() < batch.tokens.size()) {
       count = static_cast<int>(batch.outputs.size());
       values.keep_only(batch.outputs, index);
     }
   }
-  return {Dense::of(values[last], panels), std::move(hidden)};
+  return {Dense::of(runtime_->pool, values[last], panels), std::move(hidden)};
 }
 
 Dense evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operation,
@@ -243,7 +242,7 @@ Dense evaluate(const std::shared_ptr<Runtime>& runtime, const Operation& operati
     operands.in.push_back(held);
   }
   operation.run(operands);
-  return Dense::of(operands.out);
+  return Dense::of(runtime->pool, operands.out);
 }
 
 }  // namespace foredraft

@@ -13,7 +13,7 @@ struct Dense {
   size_t tokens, width;
 
   // With `panels`, the other columns are minus infinity.
-  static Dense of(const Activations& value, const std::vector<int>& panels = {});
+  static Dense of(Pool& pool, const Activations& value, const std::vector<int>& panels = {});
 };
 
 // Thrown between two operations of a pass. It has written only KV slots that were not yet in use.
@@ -39,6 +39,8 @@ class Program {
   // The same model, taps and KV caches, but with some values replaced by earlier ones, as (value,
   // earlier). Operations that nothing needs any more are left out.
   std::unique_ptr<Program> bypassing(const std::vector<std::pair<int, int>>& shortcuts) const;
+
+  const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
 
   std::shared_ptr<Cache> new_cache(Format format);
 

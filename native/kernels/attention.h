@@ -1,5 +1,6 @@
 // Attention over a paged cache. Every sum runs in the order of positions in the text, never in
 // the order of slots, so a token gets the same bits wherever its ancestors are stored.
+// The softmax is split into chunks of positions, as in Flash-Decoding (Dao et al. 2023).
 #pragma once
 
 #include "rowwise.h"
@@ -132,32 +133,39 @@ void write_kv(const Head& head, int slot, float* key, const float* value, const 
   }
 }
 
-// Multiplies what a query has for each slot by the scale of its key, or with kPageSlots its value.
+// Multiplies what a query has for each slot from `begin` on by the scale of its key, or with
+// kPageSlots its value.
 void apply_scales(float* by_slot, int begin, int end, const Head& head, int offset) {
-  for (int slot = begin; slot < end; slot += kWidth) {
-    const F32 scales = load(key_scale(head, slot) + offset);
-    store_some(by_slot + slot, load(by_slot + slot) * scales, end - slot);
+  for (int slot = begin; slot < end; slot += kWidth, by_slot += kWidth) {
+    store_some(by_slot, load(by_slot) * load(key_scale(head, slot) + offset), end - slot);
   }
 }
 
 void add_bias(float* scores, int begin, int end, const Query& query, int reach) {
-  const int near = most(begin, query.position - reach), far = least(end, query.position + reach);
+  const int near = least(end, most(begin, query.position - reach));
+  const int far = most(near, least(end, query.position + reach));
   const float before = query.bias[-reach], after = query.bias[reach];
-  for (int i = begin; i < near; ++i) scores[i] += before;
-  for (int i = near; i < far; ++i) scores[i] += query.bias[i - query.position];
-  for (int i = far; i < end; ++i) scores[i] += after;
+  for (int i = begin; i < near; ++i) scores[i - begin] += before;
+  for (int i = near; i < far; ++i) scores[i - begin] += query.bias[i - query.position];
+  for (int i = far; i < end; ++i) scores[i - begin] += after;
 }
 
-// Turns a query's scores by slot into unnormalised weights by position, from `begin` on, and
-// returns their sum. Positions before its window weigh zero, so `begin` does not affect any sum.
-float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
-  for (int i = 0; i < query.branch_length; ++i) scores[query.run + i] = scores[query.branch[i]];
-  if (query.bias) add_bias(scores, begin, query.run + query.branch_length, query, scoring.reach);
-  scores += begin;
-  const int length = query.run + query.branch_length - begin;
+INLINE int text_length(const Query& query) { return query.run + query.branch_length; }
+INLINE int slot_of(const Query& query, int position) {
+  return position < query.run ? position : query.branch[position - query.run];
+}
+INLINE float score_scale(Scoring scoring) { return scoring.cap ? 1 : scoring.scale; }
+
+// Turns a query's scores by slot into unnormalised weights by position, both from `begin` on, and
+// stores their peak and sum. Positions before its window weigh zero, so `begin` affects no sum.
+void weigh(float* scores, int begin, int end, const Query& query, Scoring scoring, float* summary) {
+  for (int at = most(begin, query.run); at < end; ++at) {
+    scores[at - begin] = scores[slot_of(query, at) - begin];
+  }
+  if (query.bias) add_bias(scores, begin, end, query, scoring.reach);
+  const int length = end - begin;
   if (scoring.cap) soft_cap(scores, length, scoring.scale, scoring.cap, scores);
-  const float scale = scoring.cap ? 1 : scoring.scale;
-  for (int i = 0; i < query.first - begin; ++i) scores[i] = -kInfinity;
+  for (int i = 0; i < least(query.first - begin, length); ++i) scores[i] = -kInfinity;
   for (int i = length; i < round_up(length, kLanes); ++i) scores[i] = -kInfinity;
   F32 peaks[kParts];
   UNROLL for (int part = 0; part < kParts; ++part) peaks[part] = splat(-kInfinity);
@@ -167,28 +175,23 @@ float weigh(float* scores, int begin, const Query& query, Scoring scoring) {
     }
   }
   UNROLL for (int part = 1; part < kParts; ++part) peaks[0] = larger(peaks[part], peaks[0]);
-  const float peak = largest(peaks[0]);
-  const float sink = exponential(splat(query.sink - peak * scale))[0];
-  return sink + sum_over(length, [&](int i) {
-           const F32 weights = exponential((load(scores + i) - peak) * scale);
-           store(scores + i, weights);
-           return weights;
-         });
+  const float peak = largest(peaks[0]), scale = score_scale(scoring);
+  summary[0] = peak;
+  summary[1] = sum_over(length, [&](int i) {
+    const F32 weights = exponential((load(scores + i) - peak) * scale);
+    store(scores + i, weights);
+    return weights;
+  });
 }
 
-// Pages are the outer loop, so all the queries of a tree share one read of the cache.
+// Pages are the outer loop, so all the queries of a tree share one read of the cache. `vectors` is
+// [query][padded], rotated, and `mixed` is this chunk's partial of the first query.
 template <class T>
-void attend_as(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
-               float* scratch) {
+void attend_chunk(const Head& head, const Query* queries, int count, Scoring scoring, int chunk,
+                  const float* vectors, float* scores, float* mixed, size_t mixed_stride) {
   const size_t dim = head.dim, padded = round_up(head.dim, kLanes);
-  const size_t stride = round_up(slots, kPageSlots) + kLanes;
-  float* const scores = scratch;                   // [count][stride]
-  float* const vectors = scores + count * stride;  // [count][padded]
-  float* const mixed = vectors + count * padded;   // [count][padded]
-  float* const totals = mixed + count * padded;    // [count]
-  const int pages = divide_up(slots, kPageSlots);
-  const auto keys = [&](int page) {
-    return reinterpret_cast<const T*>(head.pages[page] + head.keys);
+  const auto keys = [&](int slot) {
+    return reinterpret_cast<const T*>(head.pages[slot / kPageSlots] + head.keys);
   };
   const auto values = [&](int slot) {
     return reinterpret_cast<const T*>(head.pages[slot / kPageSlots] + head.values) +
@@ -198,52 +201,65 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, Sco
     return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
   };
 
-  int begin = slots;  // Of the first page that any query sees.
+  // Of the positions that any query sees here: the first one's page, and the end of their slots.
+  const int limit = (chunk + 1) * kChunkPositions;
+  int begin = limit, slots = 0, longest = 0;
   for (int q = 0; q < count; ++q) {
-    begin = least(begin, least(queries[q].first, queries[q].run) / kPageSlots * kPageSlots);
-    std::memcpy(vectors + q * padded, queries[q].vector, dim * sizeof(float));
-    if (queries[q].angles) rotate(vectors + q * padded, scoring.rotated, queries[q].angles);
+    const int first = most(queries[q].first, limit - kChunkPositions);
+    const int end = least(text_length(queries[q]), limit);
+    longest = most(longest, text_length(queries[q]));
+    if (first < end) begin = least(begin, first / kPageSlots * kPageSlots);
+    if (end > 0) slots = most(slots, slot_of(queries[q], end - 1) + 1);
   }
-  for (int page = begin / kPageSlots; page < pages; ++page) {
-    const intptr_t ahead = between(keys(page), page + 1 < pages ? keys(page + 1) : values(begin));
-    const int groups = divide_up(least(kPageSlots, slots - page * kPageSlots), kLanes);
+  if (begin == limit) return;
+
+  const size_t stride = round_up(slots - begin, kPageSlots) + kLanes;
+  for (int slot = begin; slot < slots; slot += kPageSlots) {
+    const T* next = slot + kPageSlots < slots ? keys(slot + kPageSlots) : values(begin);
+    const int groups = divide_up(least(kPageSlots, slots - slot), kLanes);
     for (int q = 0; q < count; q += kTileQueries) {
-      multiply_strip<T>({vectors + q * padded, padded, keys(page), kLanes, dim * kLanes,
-                         scores + q * stride + page * kPageSlots, stride, head.dim, false, ahead},
+      multiply_strip<T>({vectors + q * padded, padded, keys(slot), kLanes, dim * kLanes,
+                         scores + q * stride + (slot - begin), stride, head.dim, false,
+                         between(keys(slot), next)},
                         least(kTileQueries, count - q), groups);
     }
   }
   for (int q = 0; q < count; ++q) {
     constexpr bool kScaled = sizeof(T) == 1;
     const Query& query = queries[q];
+    const int end = least(text_length(query), limit);
+    if (end <= begin) continue;
     float* const own = scores + q * stride;
     if constexpr (kScaled) apply_scales(own, begin, slots, head, 0);
-    totals[q] = weigh(own, begin, query, scoring);
+    weigh(own, begin, end, query, scoring, mixed + q * mixed_stride + padded);
     if constexpr (kScaled) {
-      apply_scales(own, begin, query.run, head, kPageSlots);
-      for (int i = 0; i < query.branch_length; ++i) {
-        own[query.run + i] *= key_scale(head, query.branch[i])[kPageSlots];
+      apply_scales(own, begin, least(query.run, end), head, kPageSlots);
+      for (int at = most(begin, query.run); at < end; ++at) {
+        own[at - begin] *= key_scale(head, slot_of(query, at))[kPageSlots];
       }
     }
   }
 
-  std::memset(mixed, 0, count * padded * sizeof(float));
+  // A query's sum starts at `begin`, and goes on from what is stored at any later position.
   const auto mix = [&](int q, int rows, int position, int slot, int steps, intptr_t ahead) {
-    multiply_strip<T>({scores + q * stride + position, stride, values(slot), padded, kLanes,
-                       mixed + q * padded, padded, steps, true, ahead},
-                      rows, padded / kLanes);
+    multiply_strip<T>(
+        {scores + q * stride + (position - begin), stride, values(slot), padded, kLanes,
+         mixed + q * mixed_stride, mixed_stride, steps, position > begin, ahead},
+        rows, padded / kLanes);
   };
   const auto shared_run = [&](int q) {
     const int first = q - q % kTileQueries;
-    int run = slots;
+    int run = limit;
     for (int i = first; i < least(first + kTileQueries, count); ++i)
       run = least(run, queries[i].run);
     return run;
   };
-  for (int slot = begin; slot < slots; slot += kPageSlots) {
-    // After the last page comes the next head, whose keys follow these values in the first page.
-    const T* next =
-        slot + kPageSlots < slots ? values(slot + kPageSlots) : values(begin) + kPageSlots * padded;
+  for (int slot = begin; slot < least(slots, limit); slot += kPageSlots) {
+    // After the last page comes the next head, whose keys follow the values in the first page.
+    const int after = slot + kPageSlots;
+    const T* next = after >= longest ? values(0) + kPageSlots * padded
+                    : after < limit  ? values(after)
+                                     : keys(after);
     for (int q = 0; q < count; q += kTileQueries) {
       const int steps = least(kPageSlots, shared_run(q) - slot);
       if (steps > 0)
@@ -251,21 +267,51 @@ void attend_as(const Head& head, const Query* queries, int count, int slots, Sco
     }
   }
   for (int q = 0; q < count; ++q) {
-    const Query& query = queries[q];
-    for (int slot = shared_run(q); slot < query.run; ++slot) mix(q, 1, slot, slot, 1, 0);
-    for (int i = 0; i < query.branch_length; ++i) mix(q, 1, query.run + i, query.branch[i], 1, 0);
-    for (int i = 0; i < head.dim; i += kWidth) {
-      store_some(query.out + i, load(mixed + q * padded + i) / totals[q], head.dim - i);
+    const int end = least(text_length(queries[q]), limit);
+    for (int at = most(begin, shared_run(q)); at < end; ++at) {
+      mix(q, 1, at, slot_of(queries[q], at), 1, 0);
     }
   }
 }
 
-void attend(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
-            float* scratch) {
-  const auto typed = head.format == Format::f32   ? attend_as<float>
-                     : head.format == Format::f16 ? attend_as<uint16_t>
-                                                  : attend_as<int8_t>;
-  typed(head, queries, count, slots, scoring, scratch);
+void attend(const Head& head, const Query* queries, int count, Scoring scoring, int first, int end,
+            Partials partials, float* scratch) {
+  const size_t padded = round_up(head.dim, kLanes), size = partial_floats(head.dim);
+  for (int q = 0; q < count; ++q) {
+    std::memcpy(scratch + q * padded, queries[q].vector, head.dim * sizeof(float));
+    if (queries[q].angles) rotate(scratch + q * padded, scoring.rotated, queries[q].angles);
+  }
+  const auto typed = head.format == Format::f32   ? attend_chunk<float>
+                     : head.format == Format::f16 ? attend_chunk<uint16_t>
+                                                  : attend_chunk<int8_t>;
+  for (int chunk = first; chunk < end; ++chunk) {
+    typed(head, queries, count, scoring, chunk, scratch, scratch + count * padded,
+          partials.data + (chunk - partials.first_chunk) * size, partials.chunks * size);
+  }
+}
+
+void merge_chunks(const Query* queries, int count, int dim, Scoring scoring, Partials partials) {
+  const size_t padded = round_up(dim, kLanes), size = partial_floats(dim);
+  const float scale = score_scale(scoring);
+  for (int q = 0; q < count; ++q) {
+    const Query& query = queries[q];
+    const int first = query.first / kChunkPositions;
+    const int chunks = divide_up(text_length(query), kChunkPositions) - first;
+    float* const own =
+        partials.data + (size_t(q) * partials.chunks + (first - partials.first_chunk)) * size;
+    float* const summaries = own + padded;
+    float peak = -kInfinity;
+    for (int c = 0; c < chunks; ++c) peak = most(summaries[c * size], peak);
+    float total = exponential(splat(query.sink - peak * scale))[0];
+    for (int c = 0; c < chunks; ++c) {
+      const F32 factor = exponential(splat((summaries[c * size] - peak) * scale));
+      total += factor[0] * summaries[c * size + 1];
+      for (int i = 0; i < dim; i += kWidth) {
+        store(own + i, fma(load(own + c * size + i), factor, c ? load(own + i) : F32{}));
+      }
+    }
+    for (int i = 0; i < dim; i += kWidth) store_some(query.out + i, load(own + i) / total, dim - i);
+  }
 }
 
 }  // namespace

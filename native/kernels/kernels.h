@@ -28,6 +28,10 @@ constexpr int kMaxTokens = 132;
 // scale follow, as floats.
 constexpr int kPageSlots = 64;
 
+// Attention takes a softmax over each chunk of this many positions of the text, and then merges
+// them in order. So any thread may compute any chunk. Changing it changes the logits' last bits.
+constexpr int kChunkPositions = 2 * kPageSlots;
+
 namespace {  // Internal linkage, for the reason given in simd.h.
 
 constexpr int divide_up(int n, int unit) { return (n + unit - 1) / unit; }
@@ -109,10 +113,22 @@ struct Query {
   float sink;         // One more logit in the softmax, which has no value. Or minus infinity.
 };
 
+// What some queries have from each chunk before the merge, as [query][chunk - first_chunk]: the
+// weighted sum of values, padded to 16, then in 16 more floats the highest score and the weights'
+// sum.
+struct Partials {
+  float* data;
+  int first_chunk, chunks;
+};
+
 namespace {
 
-constexpr size_t attention_scratch_floats(int queries, int slots, int dim) {
-  return size_t(queries) * (round_up(slots, kPageSlots) + kLanes + 2 * round_up(dim, kLanes) + 1);
+constexpr size_t partial_floats(int dim) { return round_up(dim, kLanes) + kLanes; }
+
+// `branch_slots` is how many slots follow the shortest of the queries' runs.
+constexpr size_t attention_scratch_floats(int queries, int branch_slots, int dim) {
+  return size_t(queries) *
+         (kChunkPositions + round_up(branch_slots, kPageSlots) + kLanes + round_up(dim, kLanes));
 }
 
 }  // namespace
@@ -131,8 +147,12 @@ struct Kernels {
   // `key` is rotated in place.
   void (*write_kv)(const Head& head, int slot, float* key, const float* value, const float* angles,
                    int rotated);
-  void (*attend)(const Head& head, const Query* queries, int count, int slots, Scoring scoring,
-                 float* scratch);
+  // Fills the partials of the chunks from `first` up to `end`.
+  void (*attend)(const Head& head, const Query* queries, int count, Scoring scoring, int first,
+                 int end, Partials partials, float* scratch);
+  // Writes each query's output.
+  void (*merge_chunks)(const Query* queries, int count, int dim, Scoring scoring,
+                       Partials partials);
 
   void (*normalize)(const float* x, int width, bool centre, float epsilon, const float* weight,
                     const float* bias, float* out);
@@ -144,6 +164,14 @@ struct Kernels {
   void (*soft_cap)(const float* x, int width, float scale, float cap, float* out);
   // The `k` likeliest tokens under softmax(logits), likeliest first.
   void (*top_k)(const float* logits, int width, int k, int32_t* tokens, float* probabilities);
+  // The first index of the highest score + noise among the scores of at least `floor`, or -1 if
+  // there is none above minus infinity. If any sum is NaN, the index of one such. Noise may be
+  // null.
+  int (*best_from)(const float* scores, const float* noise, int width, float floor);
+  // Adds exp((score - peak) * scale) to masses[0] for all scores, and to masses[1] for those above
+  // `level`.
+  void (*add_masses)(const float* scores, int width, float peak, float scale, float level,
+                     double* masses);
 
   // The two limits of a pass, for the roofline. Each returns a value that depends on its work.
   float (*stream)(const char* data, size_t bytes, int streams, int prefetch_distance);

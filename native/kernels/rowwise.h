@@ -106,5 +106,37 @@ void top_k(const float* logits, int width, int k, int32_t* tokens, float* best) 
   }
 }
 
+int best_from(const float* scores, const float* noise, int width, float floor) {
+  int token = -1;
+  float best = -kInfinity;
+  for (int i = 0; i < width; i += kWidth) {
+    const F32 own = load_some(scores + i, width - i, -kInfinity);
+    const F32 sums = noise ? own + load_some(noise + i, width - i) : own;
+    const F32 kept = select(own < floor, splat(-kInfinity), sums);
+    if (!any(~(kept <= best))) continue;
+    for (int lane = 0; lane < kWidth; ++lane) {
+      if (kept[lane] != kept[lane]) return i + lane;
+      if (kept[lane] > best) best = kept[lane], token = i + lane;
+    }
+  }
+  return token;
+}
+
+void add_masses(const float* scores, int width, float peak, float scale, float level,
+                double* masses) {
+  constexpr int kRun = 16 * kWidth;  // Longer sums in float32 would lose precision.
+  for (int first = 0; first < width; first += kRun) {
+    F32 all = {}, above = {};
+    for (int i = first; i < least(first + kRun, width); i += kWidth) {
+      const F32 own = load_some(scores + i, width - i, -kInfinity);
+      const F32 mass = exponential((own - peak) * scale);
+      all += mass;
+      above += select(own > level, mass, F32{});
+    }
+    masses[0] += lane_sum(all);
+    masses[1] += lane_sum(above);
+  }
+}
+
 }  // namespace
 }  // namespace foredraft
