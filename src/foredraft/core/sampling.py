@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +12,16 @@ import numpy as np
 from foredraft.core.constraints import Constraint
 from foredraft.core.draft import Distribution, Logits
 from foredraft.core.errors import ModelError
-from foredraft.core.scores import beside, copy, kth_largest, nucleus_floor, on_host
+from foredraft.core.noise import GumbelNoise
+from foredraft.core.scores import (
+    beside,
+    copy,
+    is_native,
+    kth_largest,
+    noisy_best,
+    nucleus_floor,
+    on_host,
+)
 
 _NOISE, _DICE = 0, 1  # Separate streams of one seed.
 
@@ -85,7 +94,9 @@ class Sampler:
         self.dice: Dice = SeededDice(sampling)
         self._vocabulary = vocabulary
         self._constraints = constraints
-        self._noise: dict[int, Logits] = {}
+        self._noise = GumbelNoise(
+            partial(_stream, sampling, _NOISE), vocabulary, sampling.temperature
+        )
         self._seen = np.zeros(vocabulary, bool)
         self._seen_length = 0
 
@@ -107,16 +118,21 @@ class Sampler:
 
     def draw(self, logits: Logits, branch: Sequence[int]) -> int:
         """The token that plain decoding would sample after the text and the branch."""
-        scores = self.tilted(logits, branch)
+        scores = self.steered(logits, branch)
+        if not self.greedy and is_native(scores):
+            # After top-k, few scores are left to sort.
+            mass = 1 if self._limits_count(scores) else self.sampling.top_p
+            floor = self._floor(scores, self.sampling.top_p if mass == 1 else 1)
+            noise = self.noise(len(branch))[: len(scores)]
+            token = noisy_best(scores, noise, floor, mass, self.sampling.temperature)
+            if token is not None:
+                return token
+        scores = self._with_noise(self._filter(scores), len(branch))
         return _finite(int(scores.argmax()), scores)
 
     def tilted(self, logits: Logits, branch: Sequence[int]) -> Logits:
         """The filtered logits plus the Gumbel noise. Their arg-max is what `draw` gives."""
-        scores = self.filtered(logits, branch)
-        if self.greedy:
-            return scores
-        noisy: Logits = scores + beside(scores, self.noise(len(branch))[: len(scores)])
-        return noisy
+        return self._with_noise(self.filtered(logits, branch), len(branch))
 
     def distribution(self, logits: Logits, branch: Sequence[int]) -> Distribution:
         """What `draw` samples from."""
@@ -142,34 +158,17 @@ class Sampler:
 
     def noise(self, depth: int) -> Logits:
         """Gumbel noise times the temperature, for the position `depth` tokens past the text."""
-        position = len(self.text) + depth
-        if position not in self._noise:
-            for passed in [at for at in self._noise if at < len(self.text)]:
-                del self._noise[passed]
-            exponential = _stream(self.sampling, _NOISE, position).standard_exponential(
-                self._vocabulary
-            )
-            gumbel = -np.log(np.maximum(exponential.astype(np.float32), np.float32(1e-30)))
-            self._noise[position] = gumbel * np.float32(self.sampling.temperature)
-        return self._noise[position]
+        self._noise.drop_before(len(self.text))
+        return self._noise.at(len(self.text) + depth)
+
+    def prefetch_noise(self, positions: int) -> None:
+        """Has another thread compute the noise of the next positions."""
+        if not self.greedy:
+            self._noise.prefetch(range(len(self.text), len(self.text) + positions))
 
     def filtered(self, logits: Logits, branch: Sequence[int]) -> Logits:
         """The logits of `steered`, with -inf where top-k, top-p and min-p, in that order, cut."""
-        sampling, scores = self.sampling, self.steered(logits, branch)
-        if self.greedy:
-            return scores
-        cut, kept = -math.inf, scores
-        if 0 < sampling.top_k < len(scores):
-            cut = kth_largest(scores, sampling.top_k)
-            kept = scores[scores >= cut]
-        if sampling.top_p < 1 and len(kept):
-            cut = nucleus_floor(kept, sampling.top_p, sampling.temperature)
-        if sampling.min_p > 0:
-            cut = max(cut, float(scores.max()) + sampling.temperature * math.log(sampling.min_p))
-        if cut != -math.inf:
-            scores = copy(scores)
-            scores[scores < cut] = -math.inf
-        return scores
+        return self._filter(self.steered(logits, branch))
 
     def steered(self, logits: Logits, branch: Sequence[int]) -> Logits:
         """The logits after the repetition penalty and the constraints."""
@@ -192,6 +191,35 @@ class Sampler:
             for constraint in self._constraints:
                 constraint(scores, text)
         return scores
+
+    def _with_noise(self, scores: Logits, depth: int) -> Logits:
+        if self.greedy:
+            return scores
+        noisy: Logits = scores + beside(scores, self.noise(depth)[: len(scores)])
+        return noisy
+
+    def _filter(self, scores: Logits) -> Logits:
+        if not self.greedy and (floor := self._floor(scores, self.sampling.top_p)) != -math.inf:
+            scores = copy(scores)
+            scores[scores < floor] = -math.inf
+        return scores
+
+    def _floor(self, scores: Logits, top_p: float) -> float:
+        """The lowest score that the filters keep."""
+        sampling, floor, kept = self.sampling, -math.inf, scores
+        if self._limits_count(scores):
+            floor = kth_largest(scores, sampling.top_k)
+            kept = scores[scores >= floor] if top_p < 1 else kept
+        if top_p < 1 and len(kept):
+            floor = nucleus_floor(kept, top_p, sampling.temperature)
+        if sampling.min_p > 0:
+            floor = max(
+                floor, float(scores.max()) + sampling.temperature * math.log(sampling.min_p)
+            )
+        return floor
+
+    def _limits_count(self, scores: Logits) -> bool:
+        return 0 < self.sampling.top_k < len(scores)
 
 
 def _finite(token: int, scores: Logits) -> int:

@@ -15,6 +15,8 @@ from foredraft.core.scores import logprob_of
 from foredraft.drafters.passes import BatchedDrafter, Drafting
 from foredraft.engine.answer import Answer
 
+_MOST_NOISE_AHEAD = 8  # Positions. Each takes four bytes for each token of the vocabulary.
+
 
 @dataclass(eq=False)
 class TokenSequence:
@@ -48,6 +50,10 @@ class TokenSequence:
             self._draft = (yield from self.drafter.propose(budget(depth))).within(depth)
             self.cache.commit([])  # Drops what a self-draft left pending.
         segment = segment_for(self.cache, self.text, tokens, self._draft)
+        if segment.outputs and self.verifier.coupled:
+            # For this step's tokens, and for the drafters in the next.
+            ahead = 2 * (1 + len(self._draft.guesses))
+            self.sampler.prefetch_noise(min(ahead, depth + 1, _MOST_NOISE_AHEAD))
         return PassInput([segment], layers=layers_for(self._readers))
 
     def verify(self, output: PassOutput, clock: Callable[[], float]) -> int:
