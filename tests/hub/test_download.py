@@ -237,6 +237,22 @@ def test_downloaded_model_starts_although_the_hub_hangs(hub):
     assert hub.fetch() == "fetched"
 
 
+def test_weights_that_were_fetched_alone_get_their_tokenizer_from_a_mirror(hub, monkeypatch):
+    """The mirror names a commit that it cannot list, and serves the branch under another."""
+    expected, named = hub.fetch(), hub.commit
+    for file in [*hub.home.rglob("snapshots/*/tokenizer*"), *hub.home.rglob("trees/*")]:
+        file.unlink()
+    hub.commit, answer = "d" * 40, hub.answer
+
+    def mirror(path, authorized):
+        is_info = path.startswith("/api/") and "/tree/" not in path
+        return (200, {}, {"id": NAME, "sha": named}) if is_info else answer(path, authorized)
+
+    monkeypatch.setattr(hub, "answer", mirror)
+    assert hub.fetch() == expected
+    assert any(hub.home.rglob("snapshots/*/tokenizer.json"))
+
+
 def test_further_chat_templates_are_fetched(hub):
     hub.files |= {"chat_template.jinja": b"one", "additional_chat_templates/tool_use.jinja": b"two"}
     assert hub.fetch(NAME, "templates") == "two fetched"

@@ -33,7 +33,7 @@ def small_files(name: str, with_code: bool, revision: str | None = None) -> Path
     from huggingface_hub import errors
 
     with _fetching(name, revision):
-        options = _revision_options(name, revision, "config.json", has_weights)
+        options = _revision_options(name, revision, "config.json", _has_weights_and_tokenizer)
         try:
             config = hub.hf_hub_download(name, "config.json", tqdm_class=_bar(False), **options)
         except errors.RemoteEntryNotFoundError:
@@ -99,6 +99,11 @@ def has_weights(folder: Path) -> bool:
         if all((folder / shard).is_file() for shard in set(shards)):
             return True
     return (folder / SINGLE).is_file()
+
+
+def _has_weights_and_tokenizer(folder: Path) -> bool:
+    """Another library may have fetched only the weights, of a commit that a mirror cannot list."""
+    return has_weights(folder) and any(folder.glob("tokenizer*"))
 
 
 def latest_commit(name: str, revision: str | None) -> str | None:
