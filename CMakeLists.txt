@@ -41,11 +41,11 @@ endfunction()
 
 # A second set that shares the code of `base` (formats/table.h), if the assembler knows `assembly`.
 include(CheckCXXSourceCompiles)
-function(extend_kernels base name assembly)
+function(extend_kernels base kind name assembly)
   check_cxx_source_compiles("int main() { asm(R\"(${assembly})\"); }" has_${name})
   if(has_${name})
-    target_compile_definitions(kernels_${base} PRIVATE FOREDRAFT_EXTENSION=${name})
-    target_compile_definitions(core PRIVATE FOREDRAFT_HAS_EXTENSION)
+    target_compile_definitions(kernels_${base} PRIVATE FOREDRAFT_${kind}=${name})
+    target_compile_definitions(core PRIVATE FOREDRAFT_HAS_${kind})
   endif()
 endfunction()
 
@@ -61,7 +61,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(runs_avx512 OR NOT FOREDRAFT_SANITIZE)
     add_kernels(avx512 ${avx512})
     add_kernels(avx512_vnni ${avx512} -mavx512vnni)
-    extend_kernels(avx512_vnni avx512_bf16 "vdpbf16ps %zmm2, %zmm1, %zmm0")
+    extend_kernels(avx512_vnni EXTENSION avx512_bf16 "vdpbf16ps %zmm2, %zmm1, %zmm0")
+    if(has_avx512_bf16 AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+      extend_kernels(avx512_vnni AMX amx_int8_bf16 "tdpbssd %tmm2, %tmm1, %tmm0")
+    endif()
     target_compile_definitions(core PRIVATE FOREDRAFT_HAS_AVX512)
   endif()
   include(CheckCXXCompilerFlag)
@@ -74,7 +77,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)
   add_kernels(neon_dot -march=armv8.2-a+dotprod)
   set(CMAKE_REQUIRED_FLAGS -march=armv8.2-a+dotprod)
-  extend_kernels(neon_dot neon_i8mm_bf16 "
+  extend_kernels(neon_dot EXTENSION neon_i8mm_bf16 "
     .arch_extension i8mm
     .arch_extension bf16
     smmla v0.4s, v1.16b, v2.16b

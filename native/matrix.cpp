@@ -106,7 +106,8 @@ void Matrix::read_row(int row, float* out) const {
 
 // A band of tokens must stay in the CPU's cache while the whole matrix streams past it.
 int Matrix::band_tokens() const {
-  return format_.traits.arithmetic == Arithmetic::floats ? kMaxTokens / 2 : kMaxTokens;
+  return format_.traits.input_bytes >= format_.traits.block * sizeof(float) ? kMaxTokens / 2
+                                                                            : kMaxTokens;
 }
 
 size_t Matrix::prepared_bytes(int tokens) const {
@@ -159,7 +160,8 @@ void Matrix::multiply(const Activations& x, const std::vector<int>& panels, cons
     const int tokens = divide_up(x.count - first, bands - band);
     void* inputs = scratch.fit<char>(prepared_bytes(tokens));
     // Tokens lie side by side in a block, so threads that take other blocks share no cache lines.
-    const int columns = round_up(std::max(kTaskFloats / tokens, kLeastColumns), kPadding);
+    const int columns =
+        round_up(std::max(kTaskFloats / tokens, kLeastColumns), format_.traits.block);
     runtime_->pool.run(std::max(1, inputs_ / columns), [&](int part, int) {
       const int end = (part + 2) * columns > inputs_ ? inputs_ : (part + 1) * columns;
       for (int token = 0; token < tokens; ++token) {

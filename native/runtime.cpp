@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
@@ -16,7 +18,7 @@ namespace isa {
 extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, neon, neon_dot;
 }
 namespace extension {
-extern const FormatKernels *const avx512_bf16, *const neon_i8mm_bf16;
+extern const FormatKernels *const avx512_bf16, *const amx_int8_bf16, *const neon_i8mm_bf16;
 }
 
 namespace {
@@ -35,6 +37,17 @@ enum Feature { kAvxVnni = 4, kAvx512Bf16 = 5 };
   unsigned a = 0, b, c, d;
   return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> feature & 1;
 }
+
+#ifdef FOREDRAFT_HAS_AMX
+// Linux lets a process use the tile registers only once it has asked.
+bool may_use_amx() {
+  constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d = 0;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 #elif defined(__aarch64__)
 [[maybe_unused]] bool has_i8mm_and_bf16() {
 #if defined(__linux__) && defined(HWCAP2_I8MM) && defined(HWCAP2_BF16)
@@ -59,6 +72,11 @@ std::vector<const Kernels*> detect() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
+#ifdef FOREDRAFT_HAS_AMX
+      static const Kernels amx =
+          extended(isa::avx512_vnni, "amx_int8_bf16", extension::amx_int8_bf16);
+      if (may_use_amx()) found.push_back(&amx);
+#endif
 #ifdef FOREDRAFT_HAS_EXTENSION
       static const Kernels bf16 = extended(isa::avx512_vnni, "avx512_bf16", extension::avx512_bf16);
       if (has(kAvx512Bf16)) found.push_back(&bf16);

@@ -98,7 +98,7 @@ INLINE auto rounding_to_bytes(const float* x, int dim, float* scale) {
   }
   *scale = largest(peaks) / 127.0f + lane_sum(not_finite);
   return [unit = reciprocal(splat(*scale))](F32 part) {
-    return __builtin_convertvector(to_int(clamp(part * unit, -127.0f, 127.0f)), Bytes);
+    return to_bytes(to_int(clamp(part * unit, -127.0f, 127.0f)));
   };
 }
 

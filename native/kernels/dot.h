@@ -171,7 +171,7 @@ INLINE float round_to_bytes(F32 (&x)[N], float not_finite, int8_t* out) {
   const F32 unit = reciprocal(splat(scale));
   UNROLL for (int i = 0; i < N; ++i) {
     x[i] = nearest(clamp(x[i] * unit, -127.0f, 127.0f));
-    store(out + i * kWidth, __builtin_convertvector(to_int(x[i]), Bytes));
+    store(out + i * kWidth, to_bytes(to_int(x[i])));
   }
   return scale;
 }

@@ -179,6 +179,22 @@ INLINE I32 load_i8(const void* from) {
 #endif
 }
 
+// Of values that fit a byte. Left to itself, GCC narrows them one at a time.
+INLINE Bytes to_bytes(I32 x) {
+#if defined(SIMD_AVX512)
+  return (Bytes)_mm512_cvtepi32_epi8((__m512i)x);
+#elif defined(SIMD_AVX2)
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves));
+#elif defined(SIMD_NEON)
+  const int16x4_t halves = vmovn_s32((int32x4_t)x);
+  return (Bytes)vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
 // Replaces every byte, which must be under 16, with that entry of the table.
 INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
 #if defined(SIMD_AVX512)

@@ -14,7 +14,7 @@ from foredraft._native import Activation, Format
 
 KERNELS = _native.available_kernels()
 VECTOR_KERNELS = [name for name in KERNELS if name != "portable"]
-QUANTIZED_AT_LOAD = (Format.int8, Format.int4)
+QUANTIZED_AT_LOAD = (Format.int8, Format.int5, Format.int4)
 BLOCK_FORMATS = [format for format in Format if format.stored_block > 1]
 QUANTIZED = (*QUANTIZED_AT_LOAD, *BLOCK_FORMATS, Format.bf16_dot)  # Their inputs are rounded.
 CACHE_FORMATS = (Format.f32, Format.f16, Format.int8)
@@ -27,6 +27,11 @@ every_block_format = pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda
 @cache
 def runtime(kernels=KERNELS[0], threads=2):
     return _native.Runtime(kernels, threads)
+
+
+def agreeing(format):
+    """The kernel sets that give a format the same bits. bfloat16 instructions round otherwise."""
+    return [name for name in VECTOR_KERNELS if format != Format.bf16_dot or "bf16" not in name]
 
 
 def normal(*shape, seed=0):

@@ -6,6 +6,7 @@ from native.parts import (
     KERNELS,
     QUANTIZED_AT_LOAD,
     VECTOR_KERNELS,
+    agreeing,
     error,
     every_block_format,
     every_format,
@@ -22,9 +23,9 @@ from native.parts import (
 from foredraft import _native
 from foredraft._native import Format
 
-# Rounding normal values to 255 or 16 levels a block leaves about 0.6% or 9%. The weights of
-# GGUF's types are exact, so only their inputs are rounded.
-TOLERANCE = dict.fromkeys(Format, 2e-6) | {Format.int8: 0.015, Format.int4: 0.12}
+# Rounding normal values to 255, 32 or 16 levels a block leaves about 0.6%, 4.5% or 9%. The weights
+# of GGUF's types are exact, so only their inputs are rounded.
+TOLERANCE = dict.fromkeys(Format, 2e-6) | {Format.int8: 0.015, Format.int5: 0.06, Format.int4: 0.12}
 TOLERANCE |= dict.fromkeys(BLOCK_FORMATS, 0.01) | {Format.bf16_dot: 0.004}
 SHAPES = [(16, 64), (17, 1), (31, 63), (33, 65), (50, 129), (100, 200), (37, 1101)]
 
@@ -86,11 +87,9 @@ def test_bias_and_residual_are_added_to_the_product(kernels, format):
 @pytest.mark.skipif(len(VECTOR_KERNELS) < 2, reason="this CPU runs one vector kernel set")
 @every_format
 def test_vector_kernel_sets_give_a_product_the_same_bits(format):
-    # A CPU's bfloat16 instructions round their sums in their own way.
-    names = [name for name in VECTOR_KERNELS if format != Format.bf16_dot or "bf16" not in name]
     for outputs, inputs in SHAPES:
         weights, x = rows_for(format, outputs, inputs), rows_for(format, 29, inputs)
-        first, *others = (product(name, format, weights, x)[0] for name in names)
+        first, *others = (product(name, format, weights, x)[0] for name in agreeing(format))
         assert all(same_bits(first, other) for other in others), (outputs, inputs)
 
 
@@ -220,7 +219,7 @@ def test_stored_rows_are_widened_exactly(format):
 @every_format
 def test_a_weight_takes_the_bits_of_its_format(format):
     if format in QUANTIZED_AT_LOAD:
-        size = 2048 * 1024 * {Format.int8: 8.25, Format.int4: 4.25}[format] / 8
+        size = 2048 * 1024 * {Format.int8: 8.25, Format.int5: 5.25, Format.int4: 4.25}[format] / 8
     else:
         size = 2048 * stored(normal(1, 1024), format)[0].size
     assert _native.Matrix.bytes_for(format, 2048, 1024) == size

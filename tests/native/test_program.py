@@ -10,8 +10,8 @@ from native.parts import (
     CACHE_FORMATS,
     KERNELS,
     QUANTIZED,
-    VECTOR_KERNELS,
     VOCABULARY,
+    agreeing,
     chain,
     error,
     every_format,
@@ -36,8 +36,8 @@ def program_for(kernels=KERNELS[0], format=Format.f32):
 def test_vector_kernel_sets_agree_to_the_bit_and_are_close_to_portable(format):
     cache_format = Format.f16 if format in QUANTIZED else Format.f32
     logits = {name: prefill(program_for(name, format), text(70), cache_format) for name in KERNELS}
-    for name in VECTOR_KERNELS:
-        assert same_bits(logits[name], logits[KERNELS[0]]), name
+    for name in agreeing(format):
+        assert same_bits(logits[name], logits[agreeing(format)[0]]), name
         # A last bit can tip the rounding of a quantized input.
         assert error(logits[name], logits["portable"]) < (0.02 if format in QUANTIZED else 1e-5)
 

@@ -1,6 +1,7 @@
 // The bfloat16 mode: bfloat16 weights times inputs that are rounded to bfloat16. Sums are float32.
 #pragma once
 
+#include "../amx.h"
 #include "floats.h"
 
 namespace foredraft {
@@ -13,11 +14,13 @@ INLINE U32 round_to_bf16(F32 x) {
 }
 
 struct Bf16Instructions;
+struct Bf16Amx;
 
 // Without the CPU's instructions, the rounded inputs are multiplied as float32.
 struct Bf16Dot : Floats<FloatType::bf16> {
   static constexpr const char* kName = "bf16_dot";
   using Extended = Bf16Instructions;
+  using WithAmx = Bf16Amx;
 
   static INLINE void prepare(F32 (&x)[kBlock / kWidth], const float*, int, Inputs& out) {
     UNROLL for (int i = 0; i < kBlock / kWidth; ++i) {
@@ -82,6 +85,71 @@ struct Bf16Instructions : Bf16Dot {
         store(total, load(total) + sums[t][v]);
       }
     }
+  }
+};
+#endif
+
+#ifdef FOREDRAFT_AMX
+// A panel's 32 inputs are a tile as they lie. One token takes this way too, since AMX rounds its
+// sums otherwise than the dot product does.
+struct Bf16Amx : Bf16Instructions {
+  static constexpr int kRun = kLine / 2, kRunBytes = kTileRows * kLine;
+  static constexpr size_t kSumsBytes = kSumsStride * sizeof(float);
+
+  static void add_products(const Product& product, float* sums) {
+    // Groups of two tiles of tokens. The last overlaps the one before it, and has sums of its own.
+    const int tokens = product.tokens, groups = divide_up(tokens, 2 * kTileRows);
+    const int size = divide_up(tokens, groups), rows = least(size, kTileRows);
+    shape_tiles(rows, most(size - rows, 1));
+    alignas(kLine) float last[2 * kTileRows * kSumsStride];
+    std::memset(last, 0, size * kSumsBytes);
+    const int step = divide_up(kTileRows, groups);
+    for (int block = 0; block < product.blocks; block += kChunkBlocks) {
+      const int end = least(block + kChunkBlocks, product.blocks);
+      for (int group = 0; group < groups; ++group) {
+        const int token = least(group * size, tokens - size);
+        const size_t ahead = groups > 1 ? kChunkBytes + group * step * kLine : kPrefetchBytes;
+        const Tile tile{{product.panels[0], product.panels[1]},
+                        block,
+                        end,
+                        static_cast<const Inputs*>(product.inputs) + token,
+                        tokens,
+                        group + 1 < groups ? sums + token * kSumsStride : last,
+                        ahead,
+                        size_t(step)};
+        size > rows ? multiply_group<2>(tile) : multiply_group<1>(tile);
+      }
+    }
+    std::memcpy(sums + (tokens - size) * kSumsStride, last, size * kSumsBytes);
+  }
+
+  // For each run, it prefetches `prefetch_step` lines that lie `prefetch_from` bytes further on.
+  template <int Halves>
+  static INLINE void multiply_group(const Tile& tile) {
+    const auto sums_of = [&](int n) {
+      return tile.sums + n / 2 * kTileRows * kSumsStride + n % 2 * kLanes;
+    };
+    for_each_constant<2 * Halves>(
+        [&](auto n) { load_tile<n.value>(sums_of(n.value), kSumsBytes); });
+    for (int run = 2 * tile.first_block; run < 2 * tile.end_block; ++run) {
+      const Inputs* const x = inputs_of<Inputs>(tile, run / 2);
+      const size_t at = size_t(run) * kRunBytes;
+      for (size_t line = 0; line < tile.prefetch_step; ++line) {
+        for (const char* panel : tile.panels) {
+          prefetch(uintptr_t(panel) + at + tile.prefetch_from + line * kLine);
+        }
+      }
+      for_each_constant<2 * Halves>([&](auto n) {
+        constexpr int kHalf = n.value / 2, kPanel = n.value % 2;
+        if constexpr (kHalf == 0) load_tile<kWeightTiles + kPanel>(tile.panels[kPanel] + at, kLine);
+        if constexpr (kPanel == 0) {
+          load_tile<kInputTiles + kHalf>(x[kHalf * kTileRows].values + run % 2 * kRun, sizeof *x);
+        }
+        accumulate_bf16<n.value, kInputTiles + kHalf, kWeightTiles + kPanel>();
+      });
+    }
+    for_each_constant<2 * Halves>(
+        [&](auto n) { store_tile<n.value>(sums_of(n.value), kSumsBytes); });
   }
 };
 #endif

@@ -27,7 +27,6 @@ struct Blocks : FormatDefaults {
   static constexpr size_t kStoredBytes = kLanes * kStored.bytes;
   static constexpr bool kSigned = kArithmetic == Arithmetic::bytes;
   static constexpr int kOffset = kSigned ? kByteOffset : D::kCentre;  // On each level.
-  static constexpr bool kHasStart = kOffset != 0;
   static_assert(D::kHasMinimum || D::kCentre == D::kZero, "only a minimum can move the centre");
 
   struct Inputs {
@@ -120,10 +119,7 @@ struct Blocks : FormatDefaults {
   template <int T, int V>
   static INLINE void finish(const Inputs*, const Scales&, int column, const F32 (&totals)[T][V],
                             float* out) {
-    UNROLL for (int i = 0; i < T * V; ++i) {
-      float* sum = out + i / V * kSumsStride + column + i % V * kWidth;
-      store(sum, load(sum) + totals[i / V][i % V]);
-    }
+    add_totals(totals, out + column);
   }
 };
 

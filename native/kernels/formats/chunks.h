@@ -1,16 +1,15 @@
-// The product of GGUF's types, a chunk of 256 inputs of two panels at a time.
+// The product of GGUF's types and of int5, a chunk of 256 inputs of two panels at a time.
 //
 // A chunk's scales are decoded once for all tokens. So are its levels if there are many tokens;
 // otherwise each tile reads them straight from the panel. Integer sums are exact, so both ways give
 // the same bits. Beside the members of any format, F has:
 //
 //   kRun                  The inputs of one integer sum: a block of 32, or half of one.
-//   kHasStart             Whether the sums start at `start` and not at zero.
-//   Scales, decode(stored, blocks, column, Scales&)
-//   levels(stored, block, lane, i)          Of a block's inputs 4i to 4i + 3, a byte each.
-//   start(inputs, block, run)
-//   add_block(inputs, scales, block, column, earlier, sums, totals)     Scales a block's sums.
-//   finish(inputs, scales, column, totals, out)                         Adds the totals to `out`.
+//   kOffset               What is on each level. Sums start at `start` to cancel it, unless it is
+//   0. Scales, decode(stored, blocks, column, Scales&) levels(stored, block, lane, i)          Of a
+//   block's inputs 4i to 4i + 3, a byte each. start(inputs, block, run) add_block(inputs, scales,
+//   block, column, earlier, sums, totals)     Scales a block's sums. finish(inputs, scales, column,
+//   totals, out)                         Adds the totals to `out`.
 #pragma once
 
 #include "../i8mm.h"
@@ -91,6 +90,14 @@ constexpr int tile_prefetches(int tokens, Source source) {
   return block_prefetches<F>(tokens, source) * kInputBlocks * 2 * kParts / tile_vectors(tokens);
 }
 
+template <int T, int V>
+INLINE void add_totals(const F32 (&totals)[T][V], float* out) {
+  UNROLL for (int i = 0; i < T * V; ++i) {
+    float* sum = out + i / V * kSumsStride + i % V * kWidth;
+    store(sum, load(sum) + totals[i / V][i % V]);
+  }
+}
+
 template <class F, Source To>
 NOINLINE void unpack(const char* stored, int blocks, int column, UnpackedLevels& out) {
   NO_UNROLL for (int block = 0; block < blocks; ++block) {
@@ -109,25 +116,29 @@ NOINLINE FLATTEN void multiply_chunk(Chunk<F>& chunk) {
   constexpr int V = tile_vectors(T), kRuns = kInputBlock / F::kRun, kRunSteps = F::kRun / 4;
   constexpr int kPrefetches = block_prefetches<F>(T, From);
   constexpr bool kFewRegisters = 3 * T * V > kAccumulators;
-  constexpr bool kWhole = F::kBlock == kChunkInputs;  // Then one `Inputs` covers the chunk.
+  constexpr unsigned kShared = F::kBlock / kInputBlock;  // Blocks that one `Inputs` covers.
+  constexpr bool kWhole = kShared == kInputBlocks;
   // Copies, which `reload` leaves in registers.
   const int blocks = kWhole ? kInputBlocks : chunk.blocks;
   const char *const left = chunk.panels[0], *const right = chunk.panels[1];
   const typename F::Scales& scales = *chunk.scales;
+  const typename F::Inputs* const first_inputs = chunk.inputs;
   const UnpackedLevels& unpacked = *chunk.unpacked;
   const size_t step = chunk.step, stride = kWhole ? 0 : chunk.all_tokens;
   size_t ahead = chunk.ahead;
   NO_UNROLL for (int column = 0; column < kSumsStride; column += V * kWidth) {
     if constexpr (V < 2 * kParts) asm("" : "+r"(column));  // Or GCC unrolls it all the same.
     const char* const stored = chunk.panels[column / kLanes];
-    const typename F::Inputs* x = chunk.inputs;
     F32 totals[T][V];
     UNROLL for (int i = 0; i < T * V; ++i) totals[i / V][i % V] = F32{};
     I32 earlier[T][V];  // The sums of a block's first run, if it has two.
     if constexpr (kFewRegisters) keep_in_memory(totals);
     if constexpr (kFewRegisters && kRuns == 2) keep_in_memory(earlier);
-    NO_UNROLL for (int block = 0; block < blocks; ++block, x += stride) {
-      const auto values = [&](int t) { return x[t].values + (kWhole ? block * kInputBlock : 0); };
+    NO_UNROLL for (int block = 0; block < blocks; ++block) {
+      const typename F::Inputs* const x = first_inputs + block / kShared * stride;
+      const auto values = [&](int t) {
+        return x[t].values + (kWhole ? block : block % kShared) * kInputBlock;
+      };
       const auto levels = [&](int i, int v) {
         if constexpr (From == Source::stored) {
           return F::levels(v < kParts ? stored : right, block, v % kParts * kWidth, i);
@@ -147,7 +158,7 @@ NOINLINE FLATTEN void multiply_chunk(Chunk<F>& chunk) {
       I32 sums[T][V];
       UNROLL for (int run = 0; run < kRuns; ++run) {
         const int first = run * kRunSteps, end = first + kRunSteps;
-        const auto start = [&](int t) { return F::kHasStart ? F::start(x[t], block, run) : 0; };
+        const auto start = [&](int t) { return F::kOffset ? F::start(x[t], block, run) : 0; };
         if constexpr (From == Source::paired) {
           sum_paired<kRunSteps>(sums, first, start, values, levels, begin_step);
         } else {
@@ -157,8 +168,8 @@ NOINLINE FLATTEN void multiply_chunk(Chunk<F>& chunk) {
             each_product<T, V>([&](int t) { return splat(load<int32_t>(values(t) + 4 * i)); },
                                [&](int v) { return levels(i, v); },
                                [&](int t, int v, I32 inputs, I32 weights) {
-                                 sums[t][v] = dot<A>(sums[t][v], weights, inputs,
-                                                     !F::kHasStart && i == first);
+                                 sums[t][v] =
+                                     dot<A>(sums[t][v], weights, inputs, !F::kOffset && i == first);
                                });
           }
         }

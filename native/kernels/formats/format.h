@@ -31,8 +31,10 @@ struct FormatDefaults {
   static constexpr std::nullptr_t pack = nullptr, quantize = nullptr;
   // From this many tiles on (0: never), a chunk is widened once and multiplied as `Wide`.
   static constexpr int kWideningTiles = 0;
-  // What takes its place in an extended kernel set (table.h): the same layout, with other kernels.
+  // What takes its place in the extended kernel sets (table.h): the same layout, with other
+  // kernels.
   using Extended = void;
+  using WithAmx = void;
   // Undoes, in one widened block of a row, what `quantize` did before it rounded.
   static void restore(float* /* row */, const float* /* channel_scales */, int /* first_input */) {}
 };

@@ -33,8 +33,37 @@ struct PackedLevels {
   }
 };
 
-// Three lines hold three levels in the low six bits of their bytes. The top two bits are chosen so
-// that `fourth` gives one more, which then needs one mask instead of three.
+// Five lines hold five levels in the low bits of their bytes. The top three bits are chosen so that
+// `mixed` gives three more, each with a single mask.
+template <>
+struct PackedLevels<5> {
+  template <class Line>
+  static INLINE U32 mixed(Line line, int i) {
+    return bits(line(i) >> 5 ^ (i < 2 ? line(3 + i) >> 2 : line(3) >> 4 ^ line(4) >> 3), 0, 5);
+  }
+
+  static INLINE U32 read(const char* lines, int i) {
+    const auto line = [&](int n) { return load<U32>(lines + n * kLine); };
+    return i < 5 ? bits(line(i), 0, 5) : mixed(line, i - 5);
+  }
+
+  static INLINE void write(const U32 (&levels)[8], char* lines) {
+    U32 words[5] = {levels[0], levels[1], levels[2], levels[3], levels[4]};
+    UNROLL for (int i = 0; i < 3; ++i) {
+      const U32 missing = levels[5 + i] ^ mixed([&](int n) { return words[n]; }, i);
+      words[i] |= bits(missing, 0, 3, 5);
+      if (i < 2) {
+        words[3 + i] |= bits(missing, 3, 2, 5);
+      } else {
+        words[3] |= bits(missing, 3, 1, 7);
+        words[4] |= bits(missing, 4, 1, 7);
+      }
+    }
+    UNROLL for (int n = 0; n < 5; ++n) store(lines + n * kLine, words[n]);
+  }
+};
+
+// Likewise, three lines hold three levels, and `fourth` gives one more.
 template <>
 struct PackedLevels<6> {
   static INLINE U32 fourth(U32 a, U32 b, U32 c) { return bits(a >> 6 ^ b >> 4 ^ c >> 2, 0, 6); }

@@ -5,6 +5,7 @@
 // Hadamard matrix, which spreads what remains of an outlier over its block. Products are unchanged.
 #pragma once
 
+#include "../amx.h"
 #include "../i8mm.h"
 #include "format.h"
 
@@ -49,27 +50,58 @@ NOINLINE void scale_and_rotate(const float* wide, const float* channel_scales,
   butterflies(w);
 }
 
-// The largest weight maps to -8 or a little past it: whichever leaves the least squared error.
-INLINE F32 int4_scale(const F32 (&w)[kRotatedBlock], F32 extreme) {
-  constexpr int kTries = 4;
-  constexpr float kReach[kTries] = {-7.6f, -8.1f, -8.6f, -9.2f};
+// Levels run from -Offset to Offset - 1. The largest weight maps to one of the values in `reach`:
+// whichever leaves the least squared error. The scale is rounded to bf16.
+template <int Offset, int Tries>
+INLINE F32 fitted_scale(const F32 (&w)[kRotatedBlock], const float (&reach)[Tries]) {
+  F32 low = {}, high = {};
+  for (int k = 0; k < kRotatedBlock; ++k) low = smaller(w[k], low), high = larger(w[k], high);
+  const F32 extreme = select(high > -low, high, low);
   const F32 unit = reciprocal(extreme);
-  F32 agreement[kTries] = {}, energy[kTries] = {};
+  F32 agreement[Tries] = {}, energy[Tries] = {};
   for (int k = 0; k < kRotatedBlock; ++k) {
     const F32 x = w[k] * unit;
-    UNROLL for (int t = 0; t < kTries; ++t) {
-      const F32 level = nearest(clamp(x * kReach[t], -8.0f, 7.0f));
+    UNROLL for (int t = 0; t < Tries; ++t) {
+      const F32 level = nearest(clamp(x * reach[t], -Offset, Offset - 1));
       agreement[t] = fma(level, x, agreement[t]);
       energy[t] = fma(level, level, energy[t]);
     }
   }
   F32 scale = {}, explained = {};
-  UNROLL for (int t = 0; t < kTries; ++t) {
+  UNROLL for (int t = 0; t < Tries; ++t) {
     const F32 fitted = agreement[t] * reciprocal(energy[t]);
     scale = select(fitted * agreement[t] > explained, fitted, scale);
     explained = larger(fitted * agreement[t], explained);
   }
-  return scale * extreme;
+  return high_bf16((U32)(scale * extreme) + 0x8000u);
+}
+
+// The scale that maps the largest weight to 127, rounded up to bf16 so that no weight is clipped.
+INLINE F32 int8_scale(const F32 (&w)[kRotatedBlock]) {
+  F32 peak = {};
+  for (int k = 0; k < kRotatedBlock; ++k) peak = larger(absolute(w[k]), peak);
+  return high_bf16((U32)(peak / 127.0f) + 0xffffu);
+}
+
+// The bits of the scale that also undoes the transform's factor, as bf16 in the high half. The last
+// term passes on a NaN or an infinity, which the transform has spread to every weight.
+INLINE U32 stored_scale(F32 scale, const F32 (&w)[kRotatedBlock]) {
+  return (U32)(scale / float(kRotatedBlock) + w[0] * 0.0f) & 0xffff0000u;
+}
+
+// The transform spreads any NaN to every lane.
+INLINE void rotate_inputs(F32 (&x)[kRotatedVectors], const float* channel_scales) {
+  UNROLL for (int i = 0; i < kRotatedVectors; ++i) x[i] /= load(channel_scales + i * kWidth);
+  hadamard(x);
+}
+
+NOINLINE void restore_rotated(float* row, const float* channel_scales, int first) {
+  F32 x[kRotatedVectors];
+  std::memcpy(x, row, sizeof x);
+  hadamard(x);
+  for (int i = 0; i < kRotatedVectors; ++i) {
+    store(row + i * kWidth, x[i] / load(channel_scales + first + i * kWidth));
+  }
 }
 
 #ifdef DOT_I8MM
@@ -79,6 +111,13 @@ struct RotatedI8mm;
 template <int Bits>
 using RotatedI8mm = void;
 #endif
+#ifdef FOREDRAFT_AMX
+template <int Bits>
+struct RotatedAmx;
+#else
+template <int Bits>
+using RotatedAmx = void;
+#endif
 
 // A panel has, for each two blocks, their scales as bf16 [lane][2] and then their weights:
 //
@@ -87,6 +126,7 @@ using RotatedI8mm = void;
 template <int Bits>
 struct Rotated : FormatDefaults {
   using Extended = RotatedI8mm<Bits>;
+  using WithAmx = RotatedAmx<Bits>;
   static constexpr bool kNibbles = Bits == 4;
   static constexpr const char* kName = kNibbles ? "int4" : "int8";
   static constexpr Arithmetic kArithmetic = kNibbles ? Arithmetic::nibbles : Arithmetic::bytes;
@@ -132,15 +172,10 @@ struct Rotated : FormatDefaults {
   }
 
   static void quantize_block(F32 (&w)[kBlock], char* panel, int block, int part) {
-    F32 low = {}, high = {};
-    for (int k = 0; k < kBlock; ++k) low = smaller(w[k], low), high = larger(w[k], high);
-    // Scales are kept as bf16. For int8 they round up, so that no weight is clipped.
-    const F32 scale = kNibbles
-                          ? high_bf16((U32)int4_scale(w, select(high > -low, high, low)) + 0x8000u)
-                          : high_bf16((U32)(larger(high, -low) / 127.0f) + 0xffffu);
+    constexpr float kReach[] = {-7.6f, -8.1f, -8.6f, -9.2f};
+    const F32 scale = kNibbles ? fitted_scale<8>(w, kReach) : int8_scale(w);
     char* scales = panel + scales_offset(block) + part * kWidth * 4;
-    // The last term passes on a NaN or an infinity, which the transform has spread to every weight.
-    const U32 kept = (U32)(scale / float(kBlock) + w[0] * 0.0f) & 0xffff0000u;
+    const U32 kept = stored_scale(scale, w);
     store(scales, block % 2 ? (load<U32>(scales) & 0xffffu) | kept : kept >> 16);
 
     const F32 unit = reciprocal(scale);
@@ -171,22 +206,11 @@ struct Rotated : FormatDefaults {
     }
   }
 
-  static void restore(float* row, const float* channel_scales, int first) {
-    F32 x[kRotatedVectors];
-    std::memcpy(x, row, sizeof x);
-    hadamard(x);
-    for (int i = 0; i < kRotatedVectors; ++i) {
-      store(row + i * kWidth, x[i] / load(channel_scales + first + i * kWidth));
-    }
-  }
+  static constexpr auto restore = restore_rotated;
 
   static INLINE void prepare(F32 (&x)[kRotatedVectors], const float* channel_scales, int first,
                              Inputs& out) {
-    UNROLL for (int i = 0; i < kRotatedVectors; ++i) {
-      x[i] /= load(channel_scales + first + i * kWidth);
-    }
-    hadamard(x);
-    // The transform has spread any NaN to every lane.
+    rotate_inputs(x, channel_scales + first);
     out.scale = round_to_bytes(x, x[0][0] * 0.0f, out.values);
     out.start = dot_start(kArithmetic, kOffset, totals_of<kRotatedVectors>(x));
   }
@@ -300,6 +324,95 @@ struct RotatedI8mm : Rotated<Bits> {
           [&](int i, int part) { return levels[part][i]; }, [](int) { reload(); });
       F::add_block(&panel, block, x, sums, totals);
     }
+  }
+};
+#endif
+
+#ifdef FOREDRAFT_AMX
+// A chunk's levels are unpacked once, and multiplied by groups of 16 tokens.
+template <int Bits>
+struct RotatedAmx : Rotated<Bits> {
+  using F = Rotated<Bits>;
+  using typename F::Inputs;
+  static constexpr int kLeastTokens = 28;  // Fewer are multiplied as fast without it.
+  static constexpr int kBlocks = 8;        // Of a chunk.
+
+  struct Chunk {
+    I32 levels[kBlocks][kTileRows];
+    F32 scales[kBlocks];
+    int blocks;
+    uintptr_t ahead;  // Each block of each group prefetches some lines of the next chunk.
+    int lines;
+  };
+
+  static void add_products(const Product& product, float* sums) {
+    const int tokens = product.tokens, groups = divide_up(tokens, kTileRows);
+    if (tokens < kLeastTokens) return F::add_products(product, sums);
+    shape_tiles(kTileRows, kTileRows);
+    Chunk chunk;
+    chunk.lines = divide_up(F::kBlockPrefetches, groups);
+    for (int first = 0; first < product.blocks; first += kBlocks) {
+      const Inputs* const x = static_cast<const Inputs*>(product.inputs) + size_t(first) * tokens;
+      chunk.blocks = least(kBlocks, product.blocks - first);
+      for (int p = 0; p < 2; ++p) {
+        unpack(product.panels[p] + F::panel_bytes(first), chunk);
+        chunk.ahead = uintptr_t(product.panels[p]) + F::panel_bytes(first + chunk.blocks);
+        for (int done = 0; done < tokens; done += kTileRows) {
+          const int t = least(done, tokens - kTileRows);  // The last group overlaps the one before.
+          add_group(x + t, tokens, done - t, chunk, sums + t * kSumsStride + p * kLanes);
+        }
+      }
+    }
+  }
+
+  static NOINLINE void unpack(const char* stored, Chunk& out) {
+    NO_UNROLL for (int block = 0; block < out.blocks; ++block) {
+      const char* const lines = stored + F::weights_offset(block);
+      out.scales[block] = F::load_scales(stored, block, 0);
+      UNROLL for (int i = 0; i < kTileRows; ++i) {
+        const I32 levels = F::load_levels(lines + 4 * i / F::kPerLine * kLine, i % 2, 0);
+        out.levels[block][i] =
+            (I32)_mm512_sub_epi8((__m512i)levels, _mm512_set1_epi8(char(F::kOffset)));
+      }
+    }
+  }
+
+  // While the vector units scale one block's sums, AMX works on the next two blocks.
+  static NOINLINE FLATTEN void add_group(const Inputs* x, size_t all_tokens, int skipped,
+                                         Chunk& chunk, float* out) {
+    const int blocks = chunk.blocks, lines = chunk.lines;
+    uintptr_t ahead = chunk.ahead;
+    I32 sums[2][kTileRows];
+    F32 totals[kTileRows];
+    const auto multiply = [&](int block, auto turn) {
+      if (block >= blocks) return;
+      load_tile<kInputTiles + turn.value>(x[block * all_tokens].values, sizeof(Inputs));
+      load_tile<kWeightTiles + turn.value>(chunk.levels[block], kLine);
+      multiply_bytes<turn.value, kInputTiles + turn.value, kWeightTiles + turn.value>();
+    };
+    const auto keep = [&](int block, auto turn) {
+      if (block < blocks) store_tile<turn.value>(sums[turn.value], kLine);
+    };
+    const auto scale = [&](int block, auto turn) {
+      NO_UNROLL for (int line = 0; line < lines; ++line, ahead += kLine) prefetch(ahead);
+      UNROLL for (int t = 0; t < kTileRows; ++t) {
+        const F32 sum = to_float(sums[turn.value][t]) * chunk.scales[block];
+        totals[t] = fma(sum, splat(x[block * all_tokens + t].scale), totals[t]);
+      }
+    };
+    constexpr Constant<0> even;
+    constexpr Constant<1> odd;
+    UNROLL for (int t = 0; t < kTileRows; ++t) totals[t] = load(out + t * kSumsStride);
+    multiply(0, even), multiply(1, odd), keep(0, even);
+    NO_UNROLL for (int block = 0; block < blocks; block += 2) {
+      multiply(block + 2, even), keep(block + 1, odd), scale(block, even);
+      if (block + 1 == blocks) break;
+      multiply(block + 3, odd), keep(block + 2, even), scale(block + 1, odd);
+    }
+    UNROLL for (int t = 0; t < kTileRows; ++t) {
+      if (t >= skipped) store(out + t * kSumsStride, totals[t]);
+    }
+    chunk.ahead = ahead;
   }
 };
 #endif

@@ -33,8 +33,8 @@ struct SuperBlocks : FormatDefaults {
   static constexpr int kBlock = kChunkInputs, kSub = D::kSub, kSubs = kBlock / kSub;
   static constexpr size_t kStoredBytes = kLanes * kStored.bytes;
   static constexpr int kRun = least(kSub, longest_run((1 << D::kBits) - D::kZero));
-  static constexpr bool kHasStart = D::kZero != 0;
-  static_assert(!D::kHasMinimum || !kHasStart);
+  static constexpr int kOffset = D::kZero;
+  static_assert(!D::kHasMinimum || !kOffset);
 
   struct Inputs {
     int8_t values[kBlock];

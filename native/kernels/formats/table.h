@@ -9,6 +9,7 @@
 #include "rotated.h"
 #include "gguf.h"
 #include "bf16_dot.h"
+#include "int5.h"
 // clang-format on
 
 namespace foredraft {
@@ -37,32 +38,35 @@ static_assert(Registered<int(Format::f32)>::kType == FloatType::f32 &&
 }  // namespace
 
 // An extended kernel set is this one with a few more instructions, which only a format's `Extended`
-// uses, in assembly. So the two sets share all other code. FOREDRAFT_EXTENSION is its name.
-#ifdef FOREDRAFT_EXTENSION
+// or `WithAmx` uses, in assembly. So the sets share all other code. The macros are their names.
 namespace {
 
+template <class F, class Variant>
+using VariantOr = std::conditional_t<std::is_void_v<Variant>, F, Variant>;
 template <class F>
-constexpr FormatKernels extended_kernels_of() {
-  if constexpr (std::is_void_v<typename F::Extended>) {
-    return kernels_of<F>();
-  } else {
-    return kernels_of<typename F::Extended>();
-  }
+using Extended = VariantOr<F, typename F::Extended>;
+template <class F>
+using WithAmx = VariantOr<F, typename F::WithAmx>;
+
+template <template <class> class Variant, int... Index>
+constexpr FormatTable table_of(std::integer_sequence<int, Index...>) {
+  return {{kernels_of<Variant<Registered<Index>>>()...}};
 }
 
-template <int... Index>
-constexpr FormatTable extended_table(std::integer_sequence<int, Index...>) {
-  return {{extended_kernels_of<Registered<Index>>()...}};
-}
-
-constexpr FormatTable kExtended = extended_table(std::make_integer_sequence<int, kFormatCount>{});
+template <template <class> class Variant>
+constexpr FormatTable kTable = table_of<Variant>(std::make_integer_sequence<int, kFormatCount>{});
 
 }  // namespace
 
 namespace extension {
+#ifdef FOREDRAFT_EXTENSION
 extern const FormatKernels* const FOREDRAFT_EXTENSION;
-const FormatKernels* const FOREDRAFT_EXTENSION = kExtended.entries;
-}  // namespace extension
+const FormatKernels* const FOREDRAFT_EXTENSION = kTable<Extended>.entries;
 #endif
+#ifdef FOREDRAFT_AMX
+extern const FormatKernels* const FOREDRAFT_AMX;
+const FormatKernels* const FOREDRAFT_AMX = kTable<WithAmx>.entries;
+#endif
+}  // namespace extension
 
 }  // namespace foredraft

@@ -42,7 +42,7 @@ class SharedOptions:
     ] = None
     revision: Annotated[str | None, _model("The model's branch, tag or commit on the Hub.")] = None
     lora: Annotated[str | None, _model("A PEFT adapter's Hub id or folder.")] = None
-    weights: Annotated[str, _model("stored (the checkpoint's), or int8 or int4.")] = "stored"
+    weights: Annotated[str, _model("stored (the checkpoint's), int8, int5 or int4.")] = "stored"
     kv_cache: Annotated[str, _model("auto, float32, float16 or int8.")] = "auto"
     runtime: Annotated[str, _model("auto, native or torch.")] = "auto"
     device: Annotated[str | None, _model("For torch: cpu, cuda, cuda:1, mps...")] = None

@@ -12,7 +12,7 @@ from foredraft._native import Format, Matrix
 from foredraft.hub.tensors import Tensor, narrow, widen
 from foredraft.runtimes.native.weights import Weights
 
-WEIGHT_FORMATS = ("stored", "int8", "int4")
+WEIGHT_FORMATS = ("stored", "int8", "int4", "int5")
 BFLOAT16 = "bfloat16"  # In place of a weight format: weights and inputs are rounded to bfloat16.
 
 _BF16_DOT = Format["bf16_dot"]
