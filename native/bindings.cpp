@@ -14,6 +14,7 @@
 #include "program.h"
 #include "roofline.h"
 #include "scores.h"
+#include "shortlist.h"
 
 namespace nb = nanobind;
 using namespace foredraft;
@@ -256,6 +257,7 @@ NB_MODULE(_native, m) {
   m.def("rotary_angles", &rotary_angles, nb::arg(), nb::arg("amplitude") = 1.0f);
   m.def("normalize", &normalize);
   m.def("linear", &linear);
+  m.def("shortlisted", &shortlisted);
   m.def("activate", &activate);
   m.def("normalize_heads", &normalize_heads, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
         nb::arg("first") = 0);

@@ -25,7 +25,7 @@ struct Operands {
   std::vector<Activations> in;
   Activations out;
   int layer;                        // Of the KV cache, for an operation that keeps something there.
-  const std::vector<int>* columns;  // The only panels of `out` that are wanted, or null.
+  std::vector<int>* columns;        // The only panels of `out` that are wanted, or null.
   const Matrix* next_matrix;        // That a later operation multiplies by, or null.
   std::vector<Buffer>& scratch;     // One for each thread.
   const float* features = nullptr;  // [token][feature_width], from the caller.

@@ -22,6 +22,7 @@ from foredraft.engine.scheduler import Listener, RequestHandle, Scheduler
 from foredraft.engine.submission import Submission
 from foredraft.grammar.constraints import Grammar
 from foredraft.loading.models import Models
+from foredraft.loading.ngram_table import NgramTable
 from foredraft.options.method import DraftChoice, Method
 from foredraft.requests.drafters import Levels, drafter_levels
 from foredraft.requests.generation_config import GenerationConfig
@@ -49,6 +50,7 @@ class Runner:
         generation_config: GenerationConfig,
         batching: BatchOptions,
         prompts: PromptTokenizer,
+        table: NgramTable | None = None,
     ) -> None:
         """The target has been loaded."""
         self.models = models  # The target and the draft models, and the memory that each takes.
@@ -56,6 +58,7 @@ class Runner:
         self.method = method  # How to speculate, unless a request says otherwise.
         self.generation_config = generation_config
         self.prompts = prompts
+        self.table = table or NgramTable(self.checkpoint, self.target.vocabulary)
         experts = self.target.expert_reads if isinstance(self.target, MixtureOfExperts) else None
         self.engine = Engine(models.target, DraftPolicy(experts=experts))
         self.prefix_cache = PrefixCache(models.target, batching.prefix_bytes)
@@ -63,15 +66,18 @@ class Runner:
         self.scheduler = Scheduler(self.engine, admission, batching.max_batch)
         self._batching = batching
         self._builder = SequenceBuilder(
-            models, self.engine, self.prefix_cache, batching.share_drafts
+            models, self.engine, self.prefix_cache, self.table, batching.share_drafts
         )
         self._loaded: list[tuple[tuple[DraftChoice, ...], tuple[DraftChoice, ...], bool]] = []
         self._load_drafts(method)
 
-    def twin(self) -> "Runner":
+    def twin(
+        self, batching: BatchOptions | None = None, table: NgramTable | None = None
+    ) -> "Runner":
         """The same weights, with KV caches and a drafting policy of its own."""
+        batching, table = batching or self._batching, table or self.table
         return Runner(
-            self.models, self.method, self.generation_config, self._batching, self.prompts
+            self.models, self.method, self.generation_config, batching, self.prompts, table
         )
 
     def request(

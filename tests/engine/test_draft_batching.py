@@ -93,12 +93,13 @@ class Trimming(FakeModel):
 
     def forward(self, segments, groups=()):
         logits = super().forward(segments)
-        logits[:, np.isin(np.arange(self.vocabulary), groups, invert=True)] = -np.inf
+        if groups:
+            logits[:, np.isin(np.arange(self.vocabulary), groups, invert=True)] = -np.inf
         return logits
 
 
 def test_a_seeded_answer_under_rejection_sampling_ignores_other_requests(monkeypatch):
-    def only_the_prompt(self, size, tokens):
+    def only_the_prompt(self, model, tokens):
         self.groups = sorted(set(tokens))
 
     monkeypatch.setattr(DraftVocabulary, "__init__", only_the_prompt)

@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 
 from foredraft import LLM, ForedraftError
-from foredraft.loading.auto import self_draft_pays, sibling_of
+from foredraft.loading.auto import other_family, self_draft_pays, sibling_of
 from foredraft.runtimes.native.loader import NativeLoader
 
 GB = 10**9
@@ -21,7 +21,7 @@ def unreachable_hub(monkeypatch):
 @pytest.fixture
 def machine(monkeypatch):
     """Tiny models claim the sizes of real ones, and use up the free memory as they are loaded."""
-    state = SimpleNamespace(free=100 * GB, sibling=None, loads=0)
+    state = SimpleNamespace(free=100 * GB, sibling=None, other=None, loads=0)
     sizes = {"stored": 4 * GB, "int8": 2 * GB, "int4": GB}
     init, load = NativeLoader.__init__, NativeLoader.load
 
@@ -38,6 +38,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(NativeLoader, "__init__", inflated)
     monkeypatch.setattr(NativeLoader, "load", loading)
     monkeypatch.setattr("foredraft.core.machine.free_memory", lambda: state.free)
+    monkeypatch.setattr("foredraft.loading.models.other_family", lambda *arguments: state.other)
     monkeypatch.setattr("foredraft.loading.auto.sibling_of", lambda *arguments: state.sibling)
     return state
 
@@ -117,6 +118,29 @@ def test_auto_never_makes_a_model_its_own_subdraft(machine, target, draft, subdr
 
 def test_auto_adds_no_self_draft_to_a_target_that_is_nearly_as_small(machine, target):
     assert drafters(LLM(target, weights="int8", threads=1)) == {"lookup", "recycle"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "chat", "gigabytes", "draft"),
+    [
+        ("text", True, 1.9, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("text", False, 1.9, "HuggingFaceTB/SmolLM2-135M"),
+        ("text", True, 0.8, None),
+        ("speech", False, 3, None),
+    ],
+)
+def test_another_family_drafts_only_for_a_large_text_model(kind, chat, gigabytes, draft):
+    target = SimpleNamespace(kind=kind, tokenizer=SimpleNamespace(has_chat_template=chat))
+    assert other_family(target, int(gigabytes * GB)) == draft
+
+
+def test_auto_takes_another_family_last_and_never_into_a_lossy_answer(machine, target, checkpoint):
+    machine.other = str(checkpoint("gpt2", seed=1))
+    assert machine.other not in drafters(LLM(target, threads=1))
+    llm = LLM(target, weights="int8", threads=1)
+    assert drafters(llm) == {"lookup", "recycle", machine.other}
+    lossy = llm.generate("Hello", max_tokens=12, verify="bild")
+    assert machine.other not in lossy.stats.drafters
 
 
 def test_auto_goes_without_a_self_draft_that_does_not_fit(machine, target, caplog):

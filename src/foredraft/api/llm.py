@@ -18,12 +18,14 @@ from foredraft.hub.loaded import LoadedCheckpoint, Module
 from foredraft.hub.registry import open_checkpoint
 from foredraft.hub.tokenizer import Message
 from foredraft.loading.models import Models
+from foredraft.loading.ngram_table import NgramTable
 from foredraft.loading.runtimes import RuntimeOptions, Runtimes
 from foredraft.options.checks import Names, RequestOptions, checked, flag, number
 from foredraft.options.method import Gamma, Method
 from foredraft.requests.generation_config import GenerationConfig
 from foredraft.requests.prompts import Prompt, PromptTokenizer
 from foredraft.runner import BatchOptions, Runner
+from foredraft.warm_up.building import build_table
 
 
 class LLM:
@@ -111,6 +113,7 @@ class LLM:
         target = models.load_target(models.check_method(method))
         prompts = PromptTokenizer(checkpoint.tokenizer, target, checkpoint, parse_special_tokens)
         self._runner = Runner(models, method, defaults, batching, prompts)
+        self._progress = progress
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -180,6 +183,10 @@ class LLM:
             pass
         return transcriber.result()
 
+    def warm_up(self) -> None:
+        """Build what speeds up drafting for this model, unless an earlier run has saved it."""
+        build_table(self._runner, self._progress)
+
     def reset(self) -> None:
         """Forget the texts of finished requests, and free their KV caches."""
         self._runner.reset()
@@ -193,10 +200,10 @@ def runner_of(llm: LLM) -> Runner:
     return llm._runner  # noqa: SLF001
 
 
-def twin(llm: LLM) -> LLM:
+def twin(llm: LLM, table: NgramTable | None = None) -> LLM:
     """The same weights, with KV caches and a drafting policy of its own."""
     other = copy.copy(llm)
-    other._runner = runner_of(llm).twin()  # noqa: SLF001
+    other._runner = runner_of(llm).twin(table=table)  # noqa: SLF001
     return other
 
 

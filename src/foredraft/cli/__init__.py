@@ -17,6 +17,7 @@ from foredraft.cli.serve import serve
 from foredraft.cli.skip_search import skip_search
 from foredraft.cli.terminal import NoteHandler, note
 from foredraft.cli.transcribe import transcribe
+from foredraft.cli.warm_up import warm_up
 from foredraft.core.errors import ForedraftError
 
 app = typer.Typer(
@@ -25,7 +26,18 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, transcribe, serve, advise, bench, audit, distill, skip_search):
+for command in (
+    generate,
+    chat,
+    transcribe,
+    serve,
+    warm_up,
+    advise,
+    bench,
+    audit,
+    distill,
+    skip_search,
+):
     app.command()(command)
 
 

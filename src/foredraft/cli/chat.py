@@ -2,14 +2,18 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Annotated
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from foredraft.cli.options import Color, SharedOptions, ShowStats, with_shared_options
 from foredraft.cli.terminal import note, print_stats, print_stream, warn_if_lossy
+from foredraft.cli.warm_up import WarmUp
 from foredraft.core.errors import InputError
+
+if TYPE_CHECKING:
+    from foredraft.api.llm import LLM
 
 
 @with_shared_options
@@ -18,14 +22,25 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     color: Color = False,
     stats: ShowStats = False,
+    warm_up: WarmUp = True,
 ) -> None:
     """Chat with a model. Each turn reuses the KV cache of the earlier ones."""
+    from foredraft.api.llm import runner_of
+    from foredraft.warm_up.idle import warming_up_when_idle
+
     options = shared.request_options()
     llm = shared.load()
     initial = [{"role": "system", "content": system}] if system else []
     # Fails now for a model without a chat template. An unread stream runs nothing.
     llm.stream([*initial, {"role": "user", "content": "Hello"}])
     note("Ctrl-C stops an answer, /clear starts a new chat, and /exit or Ctrl-D quits.")
+    with warming_up_when_idle(runner_of(llm)) if warm_up and sys.stdin.isatty() else nullcontext():
+        _converse(llm, initial, options, color, stats)
+
+
+def _converse(
+    llm: "LLM", initial: list[dict[str, str]], options: dict[str, Any], color: bool, stats: bool
+) -> None:
     messages = list(initial)
     for line in _lines():
         if line == "/exit":

@@ -9,6 +9,7 @@ import typer
 
 from foredraft.cli.lazy_torch import hide_torch
 from foredraft.cli.options import SharedOptions, with_shared_options
+from foredraft.cli.warm_up import WarmUp
 from foredraft.core.defaults import DEFAULT_MODEL
 from foredraft.core.errors import InputError
 
@@ -48,6 +49,7 @@ def serve(
     share_drafts: Annotated[
         bool, _server("Draft from other requests' text too.", "--share-drafts")
     ] = False,
+    warm_up: WarmUp = True,
     replicas: Annotated[int | None, _ray("Replicas to run on Ray Serve.", min=1)] = None,
     max_replicas: Annotated[int | None, _ray("Autoscale up to this many.", min=1)] = None,
     target_load: Annotated[
@@ -72,7 +74,8 @@ def serve(
     from foredraft.server.app import Service
     from foredraft.server.config import DeploymentConfig, ServerConfig
 
-    config = ServerConfig(api_key, max_batch, max_queue)
+    # One replica cannot know whether another is answering.
+    config = ServerConfig(api_key, max_batch, max_queue, warm_up and not on_ray)
     engine = {
         "max_batch": max_batch,
         "prefix_cache_mb": prefix_cache_mb,

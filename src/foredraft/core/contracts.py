@@ -136,6 +136,15 @@ class SlicedEncoder(Protocol):
 
 
 @runtime_checkable
+class Shortlisting(Protocol):
+    """A draft model that can find its likeliest tokens without reading its whole output layer."""
+
+    @property
+    def shortlists(self) -> bool:
+        """Whether a pass with `groups` scores those tokens too."""
+
+
+@runtime_checkable
 class OnDevice(Protocol):
     """A model whose KV caches may lie in other memory than the host's."""
 
@@ -204,6 +213,10 @@ def opening(model: Model, source: EncoderInput | None) -> Sliced[Cache]:
     if isinstance(model, SlicedEncoder):
         return (yield from model.opening(source))
     return model.open(source)
+
+
+def has_shortlist(model: Model) -> bool:
+    return isinstance(model, Shortlisting) and model.shortlists
 
 
 def chain(cache: Cache, tokens: Sequence[int], outputs: int) -> Segment:

@@ -76,7 +76,7 @@ class DraftModel:
         self._carried: list[tuple[list[int], Logits]] = []  # Pending from the last step.
         source = context.source.tokens if context.source else ()
         self._draft_vocabulary = DraftVocabulary(
-            self.model.vocabulary, [*context.text, *source, *context.likely_tokens]
+            self.model, [*context.text, *source, *context.likely_tokens]
         )
         if self.cache and not self.shares_cache:
             rewind(self.cache, self._embeddable(context.text))
@@ -150,9 +150,10 @@ class DraftModel:
 
     def run(self, segment: Segment) -> Drafting[Logits]:
         segment = replace(segment, tokens=self._embeddable(segment.tokens))
-        wanted = PassInput([segment], self._draft_vocabulary.groups if self.trimmed else [])
-        sampled = not self.context.coupled
-        output, seconds = yield DraftPass(self.model, wanted, self.estimates.cost, sampled)
+        # The requests of a batch add to each other's vocabulary, which no answer may depend on.
+        trimmed = self.trimmed and self.context.coupled
+        wanted = PassInput([segment], self._draft_vocabulary.groups if trimmed else [])
+        output, seconds = yield DraftPass(self.model, wanted, self.estimates.cost)
         self.seconds += seconds
         self.estimates.idle_seconds = 0.0
         return output.logits[:, : self.vocabulary]

@@ -17,13 +17,11 @@ class DraftPass:
     model: Model
     input: PassInput
     cost: CostCurve  # The model's, which is told how long the whole batch took.
-    # The answer depends on these logits, so no other request may add to their draft vocabulary.
-    keeps_vocabulary: bool = False
 
     @property
     def batch_key(self) -> Hashable:
         """Passes with the same key can run as one."""
-        return id(self.model), tuple(self.input.groups or ()) if self.keeps_vocabulary else None
+        return id(self.model)
 
 
 DraftOutput = tuple[PassOutput, float]  # With the request's share of the pass, in seconds.

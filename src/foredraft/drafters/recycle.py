@@ -25,18 +25,7 @@ class Recycle:
         known, kept = self._successors.get(_pair(context, node)), _AFTER_TWO
         if known is None:
             known, kept = self._successors.get(node.token), _AFTER_ONE
-        if known is None:
-            return {}
-        tokens, weights = known
-        total = 1.0
-        if context.noisy:
-            rest = max(1 - sum(weights), 0) * math.exp(
-                min(context.sampler.sampling.temperature, 30)
-            )
-            noise = context.sampler.noise(node.depth)[tokens].tolist()
-            weights = [w * math.exp(min(g, 60)) for w, g in zip(weights, noise, strict=True)]
-            total = sum(weights) + rest + 1e-30
-        return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
+        return imitating(context, node, *known, kept) if known else {}
 
     def observe(self, context: DraftContext, nodes: list[Node], logits: Logits) -> None:
         if len(self._successors) > _MAX_ENTRIES:
@@ -45,6 +34,19 @@ class Recycle:
         rows = zip(nodes, *top_k(logits, _WIDTH), strict=True)
         for node, tokens, weights in reversed(list(rows)):
             self._successors[node.token] = self._successors[_pair(context, node)] = tokens, weights
+
+
+def imitating(
+    context: DraftContext, node: Node, tokens: list[int], weights: list[float], kept: float = 1
+) -> dict[int, float]:
+    """Confidences from probabilities, with the noise that the target will sample with there."""
+    total = 1.0
+    if context.noisy and tokens:
+        rest = max(1 - sum(weights), 0) * math.exp(min(context.sampler.sampling.temperature, 30))
+        noise = context.sampler.noise(node.depth)[tokens].tolist()
+        weights = [w * math.exp(min(g, 60)) for w, g in zip(weights, noise, strict=True)]
+        total = sum(weights) + rest + 1e-30
+    return {token: kept * weight / total for token, weight in zip(tokens, weights, strict=True)}
 
 
 def _pair(context: DraftContext, node: Node) -> tuple[int, int]:

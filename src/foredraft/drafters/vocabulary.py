@@ -1,23 +1,18 @@
-"""The tokens that a draft model scores, so that its pass reads only part of the output layer.
+"""The tokens that a draft model always scores, beside those that its own shortlist finds.
 
-Tokenizers number their tokens roughly by frequency. A draft model scores the first ids, and the
-neighbours of tokens that the text holds or the target ranks highly (FR-Spec, Zhao et al. 2025).
+They are the neighbours of the tokens that the text holds, or that the target has ranked highly.
 """
 
 from collections.abc import Iterable
 
-from foredraft.core.contracts import TOKEN_GROUP
-
-_FREQUENT_TOKENS = 24576
+from foredraft.core.contracts import TOKEN_GROUP, Model, has_shortlist
 
 
 class DraftVocabulary:
-    def __init__(self, size: int, tokens: Iterable[int] = ()) -> None:
-        """`size` is that of the draft model's whole vocabulary."""
-        self._size = size
-        self.groups: list[int] = []  # For `Model.forward`. Empty means all.
-        if size > _FREQUENT_TOKENS:
-            self.groups = list(range(_FREQUENT_TOKENS // TOKEN_GROUP))
+    def __init__(self, model: Model, tokens: Iterable[int] = ()) -> None:
+        self._size = model.vocabulary
+        # For `Model.forward`. Empty means all, which a model without a shortlist must score.
+        self.groups: list[int] = [0] if has_shortlist(model) else []
         self._known = set(self.groups)
         self.add(tokens)
 

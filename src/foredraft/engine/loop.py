@@ -129,6 +129,8 @@ def _together(
     if len(inputs) > 1:
         try:
             return dict(zip(inputs, run(list(inputs.values())), strict=True))
+        except InterruptedError:  # Another thread wants the machine, so none is at fault.
+            raise
         except Exception as error:
             log.warning(
                 "A pass for %d requests is repeated for each alone, since it failed with %s",

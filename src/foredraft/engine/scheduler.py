@@ -5,6 +5,7 @@ The engine needs no thread of its own. Whoever waits for a token takes a step fo
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -53,6 +54,8 @@ class Scheduler:
         self._engine_busy = False  # Whoever set this owns the engine and the two lists.
         self._lock_waiters = 0  # Threads that wait to enter `between_steps`.
         self._thread: threading.Thread | None = None
+        self._last_request = time.monotonic()  # When one last came or ended.
+        self._interrupt_idle_work: Callable[[], object] = bool
 
     @property
     def alive(self) -> bool:
@@ -71,6 +74,8 @@ class Scheduler:
         handle = RequestHandle(self, submission, listener)
         with self._changed:
             self._queue.append(handle)
+            self._last_request = time.monotonic()
+            self._interrupt_idle_work()
             self._changed.notify_all()
         return handle
 
@@ -125,6 +130,7 @@ class Scheduler:
         """The models, the prefix cache and the engine, for this thread alone."""
         with self._changed:
             self._lock_waiters += 1
+            self._interrupt_idle_work()
             try:
                 self._changed.wait_for(lambda: not self._engine_busy)
             finally:
@@ -135,6 +141,21 @@ class Scheduler:
             yield
         finally:
             self._release_engine()
+
+    @contextmanager
+    def while_idle(self, seconds: float, interrupt: Callable[[], object]) -> Iterator[bool]:
+        """Like `between_steps`, but only if it has had no request for so long, and otherwise gives
+        False. Whoever wants the engine meanwhile calls `interrupt`."""
+        with self._changed:
+            wanted = self._engine_busy or self._lock_waiters or self._queue or self._started
+            if idle := not wanted and time.monotonic() - self._last_request >= seconds:
+                self._engine_busy, self._interrupt_idle_work = True, interrupt
+        try:
+            yield idle
+        finally:
+            if idle:
+                self._interrupt_idle_work = bool
+                self._release_engine()
 
     def wake(self) -> None:
         """After a request's `paused` has turned false."""
@@ -243,6 +264,7 @@ class Scheduler:
     def _retire(self, handle: RequestHandle) -> None:
         running, handle.running, handle.starting, handle.ended = handle.running, None, None, True
         self._started = [each for each in self._started if each is not handle]
+        self._last_request = time.monotonic()
         if running:
             running.release()
 

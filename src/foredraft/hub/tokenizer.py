@@ -162,11 +162,6 @@ class Tokenizer:
         anchor, text = self._anchor
         return self.decode([*anchor, *tokens])[len(text) :]
 
-    def pieces(self) -> list[str]:
-        """The spelling of each token. It is empty for special ones and for parts of characters."""
-        pieces = (self.spelling([token]) for token in range(self.size))
-        return ["" if "\ufffd" in piece else piece for piece in pieces]
-
     @cached_property
     def _anchor(self) -> tuple[list[int], str]:
         tokens = self.encode("a", 1, add_special_tokens=False) or []

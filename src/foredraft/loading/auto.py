@@ -1,4 +1,4 @@
-"""The draft models that `auto` tries: a small one of the target's family, or its own weights."""
+"""The draft models that `auto` tries: a sibling, the target's own weights, or another family's."""
 
 from collections.abc import Callable, Iterator
 
@@ -42,6 +42,10 @@ _PARAMETERS = {
     "openai/whisper-tiny": 30e6,
     "openai/whisper-tiny.en": 30e6,
 }
+# For a target with neither a small sibling nor a self-draft. Its acceptance rate is lower than a
+# sibling's, so it must be cheaper too.
+_OTHER_FAMILY = _SIBLINGS["llama", 49152]
+_MAX_OTHER_FAMILY_SHARE = 0.1
 _MAX_SIBLING_SHARE = 0.22  # Of the target's bytes, at one byte a parameter.
 # The least weight bytes of a target that gets a self-draft. A smaller model loses too much at four
 # bits, and its passes are too quick for drafting to save time.
@@ -66,6 +70,14 @@ def candidates(target: ModelSpec, spec_for: Callable[[str], ModelSpec]) -> Itera
     if sibling := sibling_of(target.checkpoint, target.size):
         yield sibling
     yield from () if text_to_text else self_draft()
+
+
+def other_family(target: Checkpoint, weight_bytes: int) -> str | None:
+    """The last resort. It drafts through text, so any tokenizer will do."""
+    base, chat = _OTHER_FAMILY
+    if target.kind != "text" or _PARAMETERS[base] > _MAX_OTHER_FAMILY_SHARE * weight_bytes:
+        return None
+    return chat if target.tokenizer.has_chat_template else base
 
 
 def self_draft_pays(target: Checkpoint, target_bytes: int, draft_bytes: int) -> bool:

@@ -9,18 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeGuard
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
 from foredraft.core.contracts import EncoderInput, Model
 from foredraft.core.errors import ForedraftError, InputError, ModelError, shown
 from foredraft.core.machine import in_units, release_freed_memory, require_memory
+from foredraft.core.progress import progress_bar
 from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.grammar.compiler import Compiler
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.loaded import LoadedCheckpoint, Module
 from foredraft.hub.registry import open_checkpoint
-from foredraft.loading.auto import candidates
+from foredraft.loading.auto import candidates, other_family
 from foredraft.loading.pairs import Adapter, adapter_for
 from foredraft.loading.runtimes import ModelSpec, RuntimeOptions, Runtimes
 from foredraft.loading.skip_sets import Skippable, read_set, usual_set
@@ -60,6 +58,7 @@ class Models:
         self._skip_sets: dict[str, list[int] | None] = {}
         self._compilers: dict[frozenset[int], Compiler] = {}
         self._auto: tuple[str, ...] | None = None
+        self._other_family: str | None = None  # The draft model that `auto` took from one.
 
     @cached_property
     def target_spec(self) -> ModelSpec:
@@ -93,7 +92,11 @@ class Models:
     def drafters(self, method: Method) -> tuple[str, ...]:
         """The target's drafters, with their models loaded."""
         names = self.resolve(method.draft)
-        if "auto" in method.draft and self._needs_model(method) and not any(map(is_model, names)):
+        if "auto" not in method.draft or not self._needs_model(method):
+            return names
+        if method.lossy:  # A model of another family must not get into the answer unasked.
+            names = tuple(n for n in names if n != self._other_family or n in method.draft)
+        if not any(map(is_model, names)):
             return self.resolve([*names, _FALLBACK_DRAFT])
         return names
 
@@ -203,8 +206,18 @@ class Models:
             )
         return self._skip_sets[name]
 
-    def _choose_models(self) -> tuple[str, ...]:
+    def _auto_candidates(self) -> Iterator[str]:
+        tried = []
         for name in candidates(self.target_spec, self._spec_for):
+            tried.append(name)
+            yield name
+        last = None if self.overlap else other_family(self.checkpoint, self.target_spec.size)
+        if last and last not in tried:
+            self._other_family = last
+            yield last
+
+    def _choose_models(self) -> tuple[str, ...]:
+        for name in self._auto_candidates():
             try:
                 self._load_draft(name, asked_for=False)
             except ForedraftError as error:
@@ -280,17 +293,8 @@ class Models:
 
     def _load(self, spec: ModelSpec, title: str) -> Model:
         release_freed_memory()  # Building a tokenizer frees more than it keeps.
-        console = Console(stderr=True)
-        with Progress(
-            TextColumn("Loading {task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            console=console,
-            transient=True,
-            disable=not (self._progress and console.is_terminal),
-        ) as bar:
-            task = bar.add_task(title, total=spec.bytes or spec.size)
-            return spec.load(lambda size: bar.advance(task, size))
+        with progress_bar(f"Loading {title}", spec.bytes or spec.size, self._progress) as advance:
+            return spec.load(advance)
 
 
 def memory_cure(target: Checkpoint) -> str:

@@ -101,8 +101,8 @@ class Runtimes:
         kernels = os.environ.get("FOREDRAFT_KERNELS") or available[0]
         require_one_of("On this CPU, FOREDRAFT_KERNELS", kernels, available)
         self._asked = None if threads is None else number("threads", threads)
-        self._core = _native.Runtime(kernels, self._asked or usable_cores())
-        self.kernels, self.threads = self._core.kernels, self._core.threads
+        self.core = _native.Runtime(kernels, self._asked or usable_cores())
+        self.kernels, self.threads = self.core.kernels, self.core.threads
 
     def spec(
         self, checkpoint: Checkpoint, options: RuntimeOptions, target: ModelSpec | None = None
@@ -165,7 +165,7 @@ class Runtimes:
         )
         if options.native_weights == BFLOAT16:
             self._warn_of_bfloat16(checkpoint)
-        load = partial(loader.load, self._core)
+        load = partial(loader.load, self.core)
         return ModelSpec(checkpoint, loader.bytes, loader.pass_bytes, load, loader)
 
     def _warn_of_bfloat16(self, checkpoint: Checkpoint) -> None:

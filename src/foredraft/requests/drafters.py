@@ -11,6 +11,7 @@ from foredraft.drafters.context import DraftContext, ModelFreeDrafter
 from foredraft.drafters.lookup import PredictionLookup
 from foredraft.drafters.model import DrafterSet, DraftModel
 from foredraft.drafters.passes import BatchedDrafter
+from foredraft.drafters.recycle import Recycle
 from foredraft.drafters.ruled import RuleDrafter
 from foredraft.drafters.tree import TreeDrafter
 from foredraft.drafters.user import UserDrafter
@@ -36,6 +37,12 @@ def drafter_levels(method: Method, models: Models) -> Levels:
             levels.append((*names, name))
             names = []
     return [*levels, tuple(names)] if names else levels
+
+
+def uses_ngrams(method: Method, models: Models) -> bool:
+    """The n-gram table goes with `recycle`, under rules whose answer no draft can change."""
+    verifier, recycles = method.verifier(), Recycle.name in models.drafters(method)
+    return recycles and verifier.exact and verifier.coupled and models.checkpoint.kind == "text"
 
 
 def drafter_set(

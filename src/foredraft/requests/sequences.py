@@ -21,16 +21,22 @@ from foredraft.engine.sequence import TokenSequence
 from foredraft.engine.stats import StatsCounter
 from foredraft.engine.submission import RunningRequest
 from foredraft.loading.models import Models
-from foredraft.requests.drafters import build_drafter, drafter_set
+from foredraft.loading.ngram_table import NgramTable
+from foredraft.requests.drafters import build_drafter, drafter_set, uses_ngrams
 from foredraft.requests.request import Request
 
 
 class SequenceBuilder:
     def __init__(
-        self, models: Models, engine: Engine, prefix_cache: PrefixCache, share_drafts: bool
+        self,
+        models: Models,
+        engine: Engine,
+        prefix_cache: PrefixCache,
+        table: NgramTable,
+        share_drafts: bool,
     ) -> None:
         self._models, self._engine, self._prefix_cache = models, engine, prefix_cache
-        self._sharing = share_drafts
+        self._table, self._sharing = table, share_drafts
         self.reset()
 
     def reset(self) -> None:
@@ -79,6 +85,8 @@ class SequenceBuilder:
 
         extras: list[ModelFreeDrafter] = [GrammarDrafter(grammar.for_drafts)] if grammar else []
         extras += [self._history.drafter(len(text))] if self._sharing else []
+        if uses_ngrams(request.method, self._models) and self._table.drafter:
+            extras.append(self._table.drafter)
         drafter = build_drafter(
             request.method, request.prediction, context, entry, self._models, engine, extras
         )

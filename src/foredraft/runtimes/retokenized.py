@@ -9,17 +9,20 @@ import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from functools import cache, lru_cache, partial
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
 from foredraft.core.contracts import (
     PREFILL_CHUNK,
+    TOKEN_GROUP,
     Cache,
     EncoderInput,
     Model,
     Segment,
     chain,
+    has_shortlist,
     restorable,
 )
 from foredraft.core.draft import Logits
@@ -28,6 +31,9 @@ from foredraft.hub.tokenizer import Tokenizer
 from foredraft.runtimes.slots import SlotCache
 
 _WIDTH = 24  # Of the draft's next tokens, those that are translated.
+_LEAST_SHARE = 1e-3  # Of the likeliest one's probability, that another needs.
+_COPIED = 1024  # The last tokens of the text, which are scored whatever the shortlist finds.
+_REMEMBERED = 1 << 16  # Translations.
 _LONGEST_WORD = 16  # Tokens. A script without spaces is cut into words this long.
 
 TopTokens = list[tuple[int, float]]  # The draft model's next tokens and their probabilities.
@@ -88,11 +94,18 @@ class Retokenized:
     def __init__(self, model: Model, own: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
         self.vocabulary, self.context = vocabulary, 1 << 24  # It keeps the end of a longer text.
         self.weight_bytes = model.weight_bytes
-        self.shape = model.shape
+        self.shape, self.shortlists = model.shape, has_shortlist(model)
         self._model, self._own, self._target = model, own, target
-        self._own_pieces, self._target_pieces = own.pieces(), target.pieces()[:vocabulary]
-        self._target_ids = {piece: i for i, piece in enumerate(self._target_pieces) if piece}
         self._ends = own.end_token, target.end_token
+        # Spelling two whole vocabularies ahead would take seconds.
+        self._own_piece = cache(partial(_piece, own, own.size))
+        self._target_piece = cache(partial(_piece, target, vocabulary))
+        self._first_token = lru_cache(_REMEMBERED)(self._find_first_token)
+        ours = {text: token for token, (text, special) in own.added_tokens.items() if special}
+        # Where both chat templates have the same markers, the draft model sees the turns.
+        self._markers = {
+            token: ours[text] for token, (text, _) in target.added_tokens.items() if text in ours
+        }
 
     def open(self, source: EncoderInput | None = None) -> RetokenizedCache:
         return RetokenizedCache(self._model.open())
@@ -105,11 +118,17 @@ class Retokenized:
         while waiting:
             batch, waiting = waiting, {}
             inner_segments = list(batch.values())
-            outputs = _by_segment(self._model.forward(inner_segments), inner_segments)
+            outputs = _by_segment(self._forward(inner_segments, bool(groups)), inner_segments)
             for extension, inner_logits in zip(batch, outputs, strict=True):
                 with suppress(StopIteration):
                     waiting[extension] = extension.send(inner_logits)
         return logits
+
+    def _forward(self, segments: list[Segment], trimmed: bool) -> Logits:
+        if not (trimmed and self.shortlists):
+            return self._model.forward(segments)
+        tokens = {0}.union(*(each.cache.tokens[-_COPIED:] for each in segments))
+        return self._model.forward(segments, sorted({token // TOKEN_GROUP for token in tokens}))
 
     def _extend(self, segment: Segment, logits: Logits) -> InnerPasses:
         """Adds a segment to its cache, and fills in its logits."""
@@ -148,12 +167,17 @@ class Retokenized:
         cache.tail, cache.backlog = tail, tokens
 
     def _starts_word(self, token: int) -> bool:
-        piece = self._target_pieces[token] if token < len(self._target_pieces) else ""
+        piece = self._target_piece(token)
         return piece[:1] == " " and not piece.isspace()
 
     def _encode(self, tokens: list[int]) -> list[int]:
-        text = self._target.spelling(tokens)
-        found = self._own.encode(text, len(text), add_special_tokens=False) or []
+        found: list[int] = []
+        for marks, run in groupby(tokens, self._markers.__contains__):
+            if marks:
+                found += map(self._markers.__getitem__, run)
+            else:
+                text = self._target.spelling(list(run))
+                found += self._own.encode(text, len(text), add_special_tokens=False) or []
         return [token for token in found if token < self._model.vocabulary]
 
     def _score(self, cache: RetokenizedCache, branches: list[tuple[int, ...]]) -> InnerPasses:
@@ -182,7 +206,8 @@ class Retokenized:
         tokens = [prefix[-1] for prefix in fresh]
         logits = yield Segment(cache.inner, tokens, parents, len(asked))
         for prefix, best, weights in zip(asked, *top_k(logits, _WIDTH), strict=True):
-            cache.top_tokens[prefix] = list(zip(best, weights, strict=True))
+            ranked = zip(best, weights, strict=True)
+            cache.top_tokens[prefix] = [(t, w) for t, w in ranked if w >= _LEAST_SHARE * weights[0]]
 
     def _translate(self, cache: RetokenizedCache, branch: tuple[int, ...], row: Logits) -> None:
         probabilities: dict[int, float] = defaultdict(float)
@@ -217,13 +242,25 @@ class Retokenized:
     def _piece(self, token: int) -> str | None:
         if token == self._ends[0]:
             return None
-        return self._own_pieces[token] if token < len(self._own_pieces) else ""
+        return self._own_piece(token)
 
-    def _first_token(self, text: str | None) -> int | None:
+    def _find_first_token(self, text: str | None) -> int | None:
         if text is None:
             return self._ends[1]
-        starts = (text[:end] for end in range(len(text), 0, -1))
-        return next((self._target_ids[s] for s in starts if s in self._target_ids), None)
+        # After an anchor, since a tokenizer may put a space before a text.
+        anchor = "a" if text[:1].isspace() else "\n"
+        before, both = (
+            self._target.encode(each, len(each), add_special_tokens=False) or []
+            for each in (anchor, anchor + text)
+        )
+        following = both[len(before) :] if both[: len(before)] == before else []
+        return next((token for token in following[:1] if token < self.vocabulary), None)
+
+
+def _piece(tokenizer: Tokenizer, size: int, token: int) -> str:
+    """A token's spelling. It is empty for special ones and for parts of characters."""
+    piece = tokenizer.spelling([token]) if token < size else ""
+    return "" if "\ufffd" in piece else piece
 
 
 def _by_segment(logits: Logits, segments: Sequence[Segment]) -> list[Logits]:

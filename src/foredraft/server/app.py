@@ -21,6 +21,7 @@ from foredraft.server.models import ServedModel, find_model, select_model
 from foredraft.server.preprocessing import PreparedRequest, prepare_chat, prepare_completion
 from foredraft.server.responses import ResponseBuilder
 from foredraft.server.serialization import Json, json_response
+from foredraft.warm_up.idle import warming_up_when_idle
 
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _PAGE = {
@@ -83,6 +84,9 @@ class Service:
         with ExitStack() as engines:
             for model in self.models:
                 engines.enter_context(model.runner.scheduler.serving())
+            if self._config.warm_up:
+                first, *others = (model.runner for model in self.models)
+                engines.enter_context(warming_up_when_idle(first, others))
             yield
 
     def _generation(

@@ -8,6 +8,7 @@ class ServerConfig:
     api_key: str | None = None
     max_batch: int = 32
     max_queue: int = 256
+    warm_up: bool = False  # Whether idle time goes to building the n-gram table.
 
 
 @dataclass(frozen=True)

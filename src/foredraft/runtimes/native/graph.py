@@ -84,6 +84,7 @@ class Graph:
         self.taps: dict[str, Value] = {}
         self.feature_width = 0  # Of the features that it reads for each token.
         self.unfold = Unfold()  # Of those features.
+        self.output_layer: tuple[Value, Tensor] | None = None  # Its product, and its weights.
         self.long_angles: LongAngles | None = None
         self._tables: dict[
             Weights, tuple[str, Tensor]
@@ -239,8 +240,10 @@ class Graph:
         if not tied or tensors.has(HEAD):
             own = tensors.as_stored(HEAD, embedding.outputs, x.width)
             stored = stored if tied and same_values(own, stored) else own
-        y = self._product(x, Weights((tensors.adapt(HEAD, stored),), table=True), biases, None)
-        return self._plus_low_rank(x, y, [(y.width, tensors.beside(HEAD, *stored.shape))])
+        adapted, change = tensors.adapt(HEAD, stored), tensors.beside(HEAD, *stored.shape)
+        y = self._product(x, Weights((adapted,), table=True), biases, None)
+        self.output_layer = None if change else (y, adapted)
+        return self._plus_low_rank(x, y, [(y.width, change)])
 
     def activation(self, name: str) -> Activation:
         if name not in _ACTIVATIONS:

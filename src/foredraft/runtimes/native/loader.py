@@ -27,6 +27,7 @@ from foredraft.runtimes.native.longrope import LongRopeModel
 from foredraft.runtimes.native.matrices import WEIGHT_FORMATS as WEIGHT_FORMATS
 from foredraft.runtimes.native.matrices import MatrixLoader
 from foredraft.runtimes.native.model import NativeModel, SourceEncoder
+from foredraft.runtimes.native.shortlist import Shortlist
 from foredraft.runtimes.native.weights import Weights
 
 KV_FORMATS = {"float32": Format.f32, "float16": Format.f16, "int8": Format.int8}
@@ -66,8 +67,11 @@ class NativeLoader:
         if checkpoint.lora and not self._self_draft:
             checkpoint.lora.require_all_used({name for g in graphs for name in g.tensors.adapted})
         self._weights = {weights for graph in graphs for weights in graph.weights}
+        head = self._decoder.output_layer if draft else None
+        self._shortlist = Shortlist.of(head[1]) if head else None
         with self._explaining_errors():
             self.bytes = sum(map(self._matrix_loader.size, self._weights))
+            self.bytes += self._shortlist.bytes if self._shortlist else 0
         self.decoder_bytes = sum(map(self._matrix_loader.size, self._decoder.weights))
         self.pass_bytes = sum(map(self._matrix_loader.pass_size, self._decoder.weights))
         # Beside the error of quantized weights, that of a 16-bit KV cache is small.
@@ -106,13 +110,13 @@ class NativeLoader:
     def _build(self, builder: "_Builder") -> NativeModel:
         graph = self._decoder
         calibrates = any(map(self._matrix_loader.needs_calibration, self._weights))
-        tokens = calibration.sample_tokens(self.checkpoint) if calibrates else []
+        tokens = calibration.sample_tokens(self.checkpoint) if calibrates or self._shortlist else []
         source_encoder, attached = None, None
         if self.encoder_decoder:
             source_encoder, attached = self._build_encoder(self.encoder_decoder, builder, tokens)
         # There is no sample of the features that a draft head takes.
         sample = () if graph.feature_width else tokens[: graph.context]
-        program = builder.program(graph, sample, attached)
+        program = builder.program(graph, sample, attached, self._shortlist)
         for value in graph.taps.values():
             program.add_tap(value.index)
         residuals = [
@@ -130,6 +134,7 @@ class NativeLoader:
             residuals,
             source_encoder,
             self._expert_reads(),
+            shortlists=builder.shortlisted,
         )
 
     def _expert_reads(self) -> ExpertReads | None:
@@ -175,9 +180,14 @@ class _Builder:
     advance: Callable[[int], None]
     matrices: dict[Weights, Matrix] = field(default_factory=dict)
     sizes: list[int] = field(default_factory=list)  # Bytes read by each node of the last program.
+    shortlisted: bool = False  # Whether its output layer has a shortlist.
 
     def program(
-        self, graph: Graph, sample: StageInput, attached: _native.Cache | None = None
+        self,
+        graph: Graph,
+        sample: StageInput,
+        attached: _native.Cache | None = None,
+        shortlist: Shortlist | None = None,
     ) -> _native.Program:
         """The sample runs through each node as it is built, to calibrate the next matrix."""
         program = _native.Program(self.runtime, graph.context)
@@ -186,6 +196,7 @@ class _Builder:
         live: dict[int, Features] = {}
         inputs: Sequence[Features] = ()
         self.sizes = [0] * len(graph.nodes)
+        head = graph.output_layer[0].index if graph.output_layer and shortlist else 0
 
         def matrix(weights: Weights) -> Matrix:
             if weights not in self.matrices:
@@ -201,8 +212,11 @@ class _Builder:
         for index, node in enumerate(graph.nodes):
             inputs = [live[value.index] for value in node.inputs] if live else ()
             operation = node.make(matrix)
+            if shortlist and index == head and inputs:
+                shortened = shortlist.before(operation, self.runtime, inputs[0])
+                operation, self.shortlisted = shortened or operation, shortened is not None
             program.add(operation, [value.index for value in node.inputs])
-            if not tokens or graph.weights <= self.matrices.keys():
+            if not tokens or (graph.weights <= self.matrices.keys() and index >= head):
                 live = {}
             elif features is not None and index == 0:
                 live[0] = features

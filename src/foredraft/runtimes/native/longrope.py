@@ -101,7 +101,7 @@ class LongRopeModel:
         short = self.models[SHORT]
         self.vocabulary, self.context = short.vocabulary, short.context
         self.weight_bytes, self.layers = short.weight_bytes, short.layers
-        self.sublayers = short.sublayers
+        self.sublayers, self.shortlists = short.sublayers, short.shortlists
         self.expert_reads: ExpertReads | None = short.expert_reads
 
     @classmethod

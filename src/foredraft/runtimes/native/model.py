@@ -83,6 +83,7 @@ class NativeModel:
     source_encoder: SourceEncoder | None = None
     expert_reads: ExpertReads | None = None
     shape: Shape = "tree"
+    shortlists: bool = False
 
     @property
     def sublayers(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 const $ = (selector, within = document) => within.querySelector(selector);
 const clone = (id) => $(id).content.firstElementChild.cloneNode(true);
-const MODEL_FREE = new Set(["lookup", "recycle", "prediction", "grammar"]);
+const MODEL_FREE = new Set(["lookup", "recycle", "ngram", "prediction", "grammar"]);
 
 let model = null;
 let history = [];

@@ -12,13 +12,14 @@ from foredraft.drafters import MODEL_FREE_DRAFTERS
 from foredraft.hub.checkpoint import Checkpoint
 from foredraft.hub.registry import open_checkpoint
 from foredraft.hub.tensors import stored_bytes
-from foredraft.loading.auto import self_draft_pays, sibling_of
+from foredraft.loading.auto import other_family, self_draft_pays, sibling_of
 from foredraft.loading.models import SELF_DRAFTS, memory_cure, suggesting_keywords
 from foredraft.loading.pairs import adapter_for
 from foredraft.loading.skip_sets import read_set
 from foredraft.options.method import is_model, is_skipping
 
-_QUANTIZED_BYTES = {"int8": 1.04, "int4": 0.56}  # For a parameter, with its share of the scales.
+# For a parameter, with its share of the scales.
+_QUANTIZED_BYTES = {"int8": 1.04, "int5": 0.68, "int4": 0.56}
 _SMALL_ENOUGH = 10
 
 
@@ -95,6 +96,7 @@ def size_of(checkpoint: Checkpoint, weights: str = "stored") -> Size | None:
 def _known(target: Checkpoint, size: Size | None) -> list[str]:
     names = list(MODEL_FREE_DRAFTERS)
     sibling = sibling_of(target, 1 << 60)  # Of any size, since it will be measured.
+    sibling = sibling or (other_family(target, size.bytes) if size else None)
     if sibling and sibling.split("/")[-1] != target.name.rstrip("/").split("/")[-1]:
         names.append(sibling)
     if size and self_draft_pays(

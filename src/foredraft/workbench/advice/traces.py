@@ -72,7 +72,7 @@ class TargetAnswer:
     def groups(self, model: Model, length: int) -> list[int]:
         """The draft vocabulary after this much of the text."""
         source = self.prompt.source.tokens if self.prompt.source else ()
-        return DraftVocabulary(model.vocabulary, [*self.text[:length], *source]).groups
+        return DraftVocabulary(model, [*self.text[:length], *source]).groups
 
     def model_trace(self, name: str) -> tuple[DraftTrace, Cache]:
         """And the draft model's KV cache, which holds the text."""
