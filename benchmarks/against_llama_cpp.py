@@ -71,6 +71,8 @@ def main() -> None:
     parser.add_argument(
         "--weights", choices=WEIGHT_FORMATS, help="ours; without it, only llama.cpp's modes run"
     )
+    parser.add_argument("--dtype", choices=["bfloat16"], help="ours, on the native runtime")
+    parser.add_argument("--drafts", nargs="+", default=["none", "auto"], help="ours, each in turn")
     parser.add_argument(
         "--mode", nargs=2, action="append", required=True, metavar=("NAME", "FLAGS")
     )
@@ -78,8 +80,9 @@ def main() -> None:
     tokenizer = open_checkpoint(args.model).tokenizer
     decoders = {}
     if args.weights:
-        llm = LLM(args.model, weights=args.weights)
-        for draft in ("none", "auto"):
+        llm = LLM(args.model, weights=args.weights, runtime="native", dtype=args.dtype)
+        llm.warm_up()
+        for draft in args.drafts:
             run = timed_decoder(llm, draft=draft, max_tokens=args.max_tokens, temperature=0)
             decoders[f"foredraft {draft}"] = run
     with ExitStack() as servers:

@@ -3,12 +3,13 @@
 import argparse
 import json
 import sys
-from collections.abc import Collection, Iterable
-from dataclasses import asdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from foredraft.core.defaults import DEFAULT_MODEL
-from foredraft.hub.tokenizer import Tokenizer
+from foredraft.hub.tokenizer import Message, Tokenizer
 from foredraft.workbench.bench import Trial, summarize
 from foredraft.workbench.prompt_files import BUILTIN_PROMPTS, Case, read_cases
 
@@ -23,12 +24,26 @@ def arguments(description: str | None, limit: int) -> argparse.ArgumentParser:
     parser.add_argument("--limit", type=int, default=limit)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--system", help="a system message for every prompt, such as /no_think")
     parser.add_argument("--out", type=Path, help="append each prompt's timings, as JSON Lines")
     return parser
 
 
 def cases_of(args: argparse.Namespace) -> list[Case]:
-    return read_cases(args.prompts)[: args.limit]
+    cases = read_cases(args.prompts)[: args.limit]
+    return [with_system(case, args.system) for case in cases]
+
+
+def with_system(case: Case, system: str | None) -> Case:
+    if system is None:
+        return case
+    messages: list[Any] = [{"role": "system", "content": system}, *_messages(case)]
+    return replace(case, prompt=messages)
+
+
+def _messages(case: Case) -> Sequence[Message]:
+    text = case.prompt
+    return [{"role": "user", "content": text}] if isinstance(text, str) else text
 
 
 def of_tasks(cases: list[Case], tasks: Collection[str]) -> list[Case]:
@@ -41,8 +56,7 @@ def of_tasks(cases: list[Case], tasks: Collection[str]) -> list[Case]:
 
 def prompt_tokens(tokenizer: Tokenizer, case: Case) -> list[int]:
     """The ids that Foredraft gives a chat model, so that another engine gets the very same."""
-    text = case.prompt
-    text = tokenizer.render([{"role": "user", "content": text}] if isinstance(text, str) else text)
+    text = tokenizer.render(_messages(case))
     return tokenizer.encode(text, len(text), add_special_tokens=False) or []
 
 

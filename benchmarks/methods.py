@@ -2,6 +2,7 @@
 
 The decoders answer each prompt side by side, taking turns step by step, and each is charged for
 its own steps. So a machine whose speed changes from one second to the next treats them alike.
+The model is warmed up first. The decoder `cold` goes without the n-gram table that this builds.
 """
 
 import copy
@@ -13,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import DEFAULT_DRAFT, arguments, cases_of, of_tasks, report
+from harness import DEFAULT_DRAFT, arguments, cases_of, of_tasks, report, with_system
 
 from foredraft import LLM, Piece
 from foredraft.api.llm import runner_of, twin
@@ -26,6 +27,8 @@ from foredraft.workbench.prompt_files import Case
 PLAIN = {"draft": "none"}
 SUITES: dict[str, dict[str, dict[str, Any]]] = {
     "auto": {"plain": PLAIN, "auto": {}},
+    "cold": {"plain": PLAIN, "auto": {}, "cold": {"cold": True}},
+    "free": {"plain": PLAIN, "auto": {}, "model-free": {"draft": ["lookup", "recycle"]}},
     "other-drafts": {
         "plain": PLAIN,
         "no second checkpoint": {"draft": ["lookup", "recycle", "self:int4"]},
@@ -76,6 +79,16 @@ def side_by_side(streams: Mapping[str, Iterator[Piece]]) -> dict[str, Run]:
             s = result.stats
             runs[name] = Run(result.token_ids, s.prompt_tokens, s.steps, prefill, sum(decode))
     return {name: runs[name] for name in streams}
+
+
+def decoder_for(options: dict[str, Any], llm: LLM, model: str) -> LLM:
+    """It takes from the options those that are not a request's."""
+    if options.pop("overlap", False):
+        return LLM(model, overlap=True)
+    table = copy.copy(runner_of(llm).table)
+    if options.pop("cold", False):
+        table.drafter = None
+    return twin(llm, table)
 
 
 def useless_draft(folder: Path) -> str:
@@ -151,25 +164,32 @@ def main() -> None:
     parser = arguments(__doc__, limit=7)
     parser.add_argument("suite", choices=[*SUITES, "copying", "long-context", "python-share"])
     parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--top-p", type=float, default=1)
     parser.add_argument(
         "--tasks", nargs="+", default=[], help="only the prompts of these categories"
     )
     args = parser.parse_args()
-    common = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 0}
+    common = {
+        "max_tokens": args.max_tokens,
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+        "seed": 0,
+    }
     cases, llm = of_tasks(cases_of(args), args.tasks), LLM(args.model)
+    llm.warm_up()
     if args.suite == "python-share":
         return python_share(llm, cases, common)
-    cases = {"copying": [copying()], "long-context": [long_text(cases)]}.get(args.suite, cases)
+    cases = {
+        "copying": [with_system(copying(), args.system)],
+        "long-context": [long_text(cases)],
+    }.get(args.suite, cases)
 
     with tempfile.TemporaryDirectory() as folder:
         suite = copy.deepcopy(SUITES.get(args.suite, SUITES["auto"]))
         for options in suite.values():
             if options.get("draft") == "useless":
                 options["draft"] = useless_draft(Path(folder))
-        twins = {
-            name: LLM(args.model, overlap=True) if options.pop("overlap", False) else twin(llm)
-            for name, options in suite.items()
-        }
+        twins = {name: decoder_for(options, llm, args.model) for name, options in suite.items()}
 
         def trial(case: Case) -> Trial:
             for each in twins.values():
