@@ -4,12 +4,13 @@
 // otherwise each tile reads them straight from the panel. Integer sums are exact, so both ways give
 // the same bits. Beside the members of any format, F has:
 //
-//   kRun                  The inputs of one integer sum: a block of 32, or half of one.
-//   kOffset               What is on each level. Sums start at `start` to cancel it, unless it is
-//   0. Scales, decode(stored, blocks, column, Scales&) levels(stored, block, lane, i)          Of a
-//   block's inputs 4i to 4i + 3, a byte each. start(inputs, block, run) add_block(inputs, scales,
-//   block, column, earlier, sums, totals)     Scales a block's sums. finish(inputs, scales, column,
-//   totals, out)                         Adds the totals to `out`.
+//   - kRun: the inputs of one integer sum, which are a block of 32 or half of one.
+//   - kOffset: what is added to each level. Unless it is 0, sums begin at `start` to cancel it.
+//   - Scales and decode(stored, blocks, column, Scales&): the scales of a chunk.
+//   - levels(stored, block, lane, i): those of a block's inputs 4i to 4i + 3, a byte each.
+//   - start(inputs, block, run): where a sum begins.
+//   - add_block(inputs, scales, block, column, earlier, sums, totals): scales a block's sums.
+//   - finish(inputs, scales, column, totals, out): adds the totals to `out`.
 #pragma once
 
 #include "../i8mm.h"
