@@ -4,6 +4,7 @@ import huggingface_hub
 import pytest
 
 from foredraft import LLM, ForedraftError
+from foredraft.api.llm import runner_of
 from foredraft.loading.auto import other_family, self_draft_pays, sibling_of
 from foredraft.runtimes.native.loader import NativeLoader
 
@@ -141,6 +142,20 @@ def test_auto_takes_another_family_last_and_never_into_a_lossy_answer(machine, t
     assert drafters(llm) == {"lookup", "recycle", machine.other}
     lossy = llm.generate("Hello", max_tokens=12, verify="bild")
     assert machine.other not in lossy.stats.drafters
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [("stored", "int8"), ("int8", "int8"), ("int5", "int4"), ("int4", "int4")],
+)
+def test_a_draft_model_has_four_bits_where_its_target_has_under_eight(
+    checkpoint, weights, expected
+):
+    wide = {"hidden_size": 256, "intermediate_size": 512}
+    target, draft = (str(checkpoint("llama", seed=seed, **wide)) for seed in (0, 1))
+    models = runner_of(LLM(target, weights=weights, draft=draft, threads=1)).models
+    alone = runner_of(LLM(draft, weights=expected, draft="none", threads=1))
+    assert models.drafts[draft].weight_bytes == alone.target.weight_bytes
 
 
 def test_auto_goes_without_a_self_draft_that_does_not_fit(machine, target, caplog):

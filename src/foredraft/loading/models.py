@@ -274,10 +274,17 @@ class Models:
 
     def _placed(self, draft: Checkpoint) -> RuntimeOptions:
         """On the target's device, unless the user has placed it."""
-        options = replace(self._draft_options, weights="int8")
+        options = replace(self._draft_options, weights=self._draft_weights(draft))
         if draft.module is not None or options.device is not None or options.runtime == "native":
             return options
         return replace(options, device=self.target_spec.device)
+
+    def _draft_weights(self, draft: Checkpoint) -> str:
+        """Beside a text model of few bits, a draft pass is costly enough for int4 to pay. A GGUF
+        file would lose more than it saves by being quantized to four bits again."""
+        target = self.target_spec.native_loader
+        few_bits = target is not None and target.bits_per_weight < 8
+        return "int4" if few_bits and draft.kind == "text" and draft.runs_on_torch else "int8"
 
     def _draft_checkpoint(self, name: str) -> Checkpoint:
         if name in self._given:

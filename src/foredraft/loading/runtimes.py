@@ -107,7 +107,7 @@ class Runtimes:
     def spec(
         self, checkpoint: Checkpoint, options: RuntimeOptions, target: ModelSpec | None = None
     ) -> ModelSpec:
-        """A draft, which names its target, is int8 where it can be: that changes no answer."""
+        """A draft, which names its target, is quantized if it can be: that changes no answer."""
         reason = None
         if checkpoint.module is not None and options.runtime == "native":
             raise InputError(

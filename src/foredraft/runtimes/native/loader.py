@@ -73,6 +73,8 @@ class NativeLoader:
             self.bytes = sum(map(self._matrix_loader.size, self._weights))
             self.bytes += self._shortlist.bytes if self._shortlist else 0
         self.decoder_bytes = sum(map(self._matrix_loader.size, self._decoder.weights))
+        parameters = sum(each.outputs * each.inputs for each in self._decoder.weights)
+        self.bits_per_weight = 8 * self.decoder_bytes / parameters
         self.pass_bytes = sum(map(self._matrix_loader.pass_size, self._decoder.weights))
         # Beside the error of quantized weights, that of a 16-bit KV cache is small.
         quantized = self._matrix_loader.quantizes or any(
