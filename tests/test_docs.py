@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 REFERENCE = PAGES[ROOT / "docs/reference.md"]
 COMMANDS = get_command(cli.app).commands
-FLAGS = {name for each in COMMANDS.values() for option in each.params for name in option.opts}
+OPTIONS = [option for each in COMMANDS.values() for option in each.params]
+FLAGS = {name for option in OPTIONS for name in (*option.opts, *option.secondary_opts)}
 OTHER_ENGINES = {"llama.cpp", "Ollama", "vLLM", "transformers"}
 # The examples run as they stand, but on smaller models and for fewer tokens.
 SMALLER = {
