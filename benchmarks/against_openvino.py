@@ -24,10 +24,12 @@ MODES: dict[str, dict[str, int]] = {
     "lookup": {"num_assistant_tokens": 5, "max_ngram_size": 3},
     "draft": {"num_assistant_tokens": 3},
 }
+# These prefill faster than its defaults, and decode as fast.
+TUNED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
 
 
 def peer(mode: str, target: Path, draft: Path, tokenizer: Tokenizer, limit: int) -> TimedDecoder:
-    properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": usable_cores()}
+    properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": usable_cores(), **TUNED}
     if mode == "draft":
         properties["draft_model"] = genai.draft_model(draft, "CPU", **properties)
     elif mode == "lookup":
